@@ -7,7 +7,7 @@ from shardcheck.errors import BadInput, InternalError
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence, Expectations, Resumption
 from shardcheck.judge.verdict import judge, needs_control
-from shardcheck.launch.placement import Placement, place
+from shardcheck.launch.placement import Placement, on_working_devices
 from shardcheck.launch.progress import announce, current_job
 from shardcheck.launch.watchdog import run_ranks
 from shardcheck.options import DEFAULT_STEPS, Options
@@ -28,7 +28,8 @@ def check_scenario(scenario: Scenario, options: Options) -> Report:
     )
     origin, resume = scenario.origin, resume_of(scenario)
     expected = Expectations(scenario.steps, scenario.unused, is_stock=origin is not None)
-    with place(options, scenario.world_size) as placement:
+
+    def check(placement: Placement) -> Report:
         bench = _Bench(placement, options, expected)
         evidence = bench.compare(Whole(scenario))
         if evidence.fsdp.finished and scenario.joined:
@@ -36,16 +37,24 @@ def check_scenario(scenario: Scenario, options: Options) -> Report:
             evidence = replace(evidence, joined=bench.compare_plain("joined batch", joined, apart))
         if evidence.fsdp.finished and resume:
             evidence = replace(evidence, resumption=bench.interrupt(scenario, resume))
-        report = bench.report(scenario.name or "scenario", Whole(scenario), evidence)
+        return bench.report(scenario.name or "scenario", Whole(scenario), evidence)
+
+    gpu_ids = origin.gpu_ids if origin else ()
+    report = on_working_devices(check, options, scenario.world_size, gpu_ids)
     return origin.added_to(report) if origin else report
 
 
-def check_program(program: Program, options: Options, *, title: str, world_size: int) -> Report:
+def check_program(
+    program: Program, options: Options, *, title: str, world_size: int, gpu_ids: tuple[str, ...]
+) -> Report:
     """For a loop of the user's own, which must stop itself after `options.steps`."""
     expected = Expectations(options.steps or DEFAULT_STEPS, is_stock=True, is_script=True)
-    with place(options, world_size) as placement:
-        bench = _Bench(placement, options, expected)
+
+    def check(placement: Placement) -> Report:
+        bench = _Bench(replace(placement, nccl_alone=True), options, expected)
         return bench.report(title, program, bench.compare(program))
+
+    return on_working_devices(check, options, world_size, gpu_ids)
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ from shardcheck.launch.torchrun import on_its_ranks
 from shardcheck.options import Options
 from shardcheck.report.memory import Workload
 from shardcheck.report.model import Report
-from shardcheck.targets import Target
+from shardcheck.targets import Target, load_target
 
 
 def verify(target: Target, options: Options, plans: bool, workload: Workload | None) -> Report:
     """With `plans`, the report has the plan at full size in place of the one that was run."""
-    announce("building the scenario")
     options = on_its_ranks(options)
-    scenario = target.load(options)
+    scenario = load_target(target, options)
     report = check_scenario(scenario, options)
     if not (plans or workload):
         return report

@@ -62,6 +62,8 @@ class Origin:
     findings: tuple[Finding, ...] = ()
     checks: tuple[str, ...] = ()
     """The checks that were made while building it, such as `config`."""
+    gpu_ids: tuple[str, ...] = ()
+    """The GPUs to which the config confines the job; empty for all."""
 
     def added_to(self, report: Report) -> Report:
         for check in self.checks:

@@ -1,5 +1,7 @@
 """Where a scenario comes from: described in the caller, and loaded behind the server."""
 
+import functools
+import os
 import sys
 import types
 from collections.abc import Sequence
@@ -9,6 +11,8 @@ from typing import Any, Protocol
 
 from shardcheck.errors import BadInput, closest
 from shardcheck.launch.frames import describe_exception
+from shardcheck.launch.pickling import pickle_as
+from shardcheck.launch.progress import announce
 from shardcheck.options import Options
 from shardcheck.scenario import Scenario
 
@@ -84,6 +88,15 @@ class FileTarget:
         return cls(Path(file), name)
 
     def load(self, options: Options) -> Scenario:
+        path = self.path.absolute()
+        # A rank that is no fork of this process runs the file again, with all its side effects.
+        for field, value in vars(self._scenario).items():
+            if callable(value):
+                pickle_as(value, functools.partial(_load_field, path, self.name, field))
+        return self._scenario
+
+    @functools.cached_property
+    def _scenario(self) -> Scenario:
         names = vars(self._module())
         if self.name not in names:
             known = [name for name, value in names.items() if isinstance(value, Scenario)]
@@ -129,3 +142,20 @@ class FileTarget:
                 "it must run by itself, before any rank exists; "
                 "leave FSDP and process groups to the scenario's functions.",
             ) from None
+
+
+_file_target = functools.cache(FileTarget)
+
+
+def _load_field(path: Path, name: str, field: str) -> object:
+    return getattr(_file_target(path, name)._scenario, field)
+
+
+def load_target(target: Target, options: Options) -> Scenario:
+    announce("building the scenario")
+    # NVML also counts GPUs that do not work, on which importing bitsandbytes would then fail.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    try:
+        return target.load(options)
+    finally:
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

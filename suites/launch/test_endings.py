@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 
@@ -123,6 +124,18 @@ def test_a_rank_that_never_comes_back_is_shown_at_the_timeout():
     finding = crash_of(scenario, timeout=6)
     assert (finding.rank, finding.cause) == (1, None)
     assert finding.location.line == stall.__code__.co_firstlineno + 1
+    assert re.search("The barrier at .* on rank 0 waits for rank 1", finding.message)
+
+
+@slow
+def test_a_hang_is_found_in_a_rank_that_waits_with_the_gil_as_one_may_for_a_gpu():
+    def wrap(model):
+        if dist.get_rank() == 1:
+            dist.all_reduce(torch.ones(3), async_op=True)
+            ctypes.PyDLL(None).sleep(1000)
+
+    report = verify(KIT.scenario(wrap=wrap, step=lambda loop: None), timeout=60)
+    assert "collective-mismatch" in report.causes, str(report)
 
 
 def test_a_hang_names_each_ranks_collective_and_line():

@@ -1,5 +1,6 @@
 """However the command ends, it leaves no process, no temporary file and no half-written report."""
 
+import contextlib
 import json
 import os
 import resource
@@ -47,6 +48,14 @@ def test_the_command_is_killed(sandbox, sign):
     command.send_signal(sign)
     ended(sandbox, command)
     assert (sandbox.folder / "report.json").read_text() == "earlier"
+
+
+def test_every_process_gets_sigterm_as_when_a_runner_cancels(sandbox):
+    command = training(sandbox)
+    for process in sandbox.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    ended(sandbox, command)
 
 
 @slow

@@ -1,4 +1,4 @@
-"""Puts whatever a script places on a CUDA device on the CPU instead.
+"""Moves what a program places on a GPU that does not exist: to the CPU, or to a shared GPU.
 
 The functions themselves are patched. A `TorchFunctionMode` would be off in other threads and
 during the recomputation of a checkpoint.
@@ -16,7 +16,14 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.jit import _builtins
 from torch.utils import _device
 
-from shardcheck.compat.patching import Function, around, converting, patch, when_imported
+from shardcheck.compat.patching import (
+    Function,
+    around,
+    converting,
+    patch,
+    replace_everywhere,
+    when_imported,
+)
 
 _CUDA_NAME = re.compile(r"cuda(:\d+)?")
 _OTHER_FACTORIES = (
@@ -48,11 +55,66 @@ class Placement:
         return str(self(devices)) if _is_cuda(devices) else devices
 
 
+class _SharedGpus(Placement):
+    def __init__(self, count: int) -> None:
+        super().__init__(torch.device("cuda"), on_use=lambda: None)
+        self._count = count
+
+    def __call__(self, device: Any) -> Any:
+        if not _is_cuda(device):
+            return device
+        if isinstance(device, int):
+            return device % self._count if device > 0 else device
+        index = torch.device(device).index
+        return device if index is None else torch.device("cuda", index % self._count)
+
+    def mapping(self, devices: Any) -> Any:
+        return self(devices) if isinstance(devices, int) else super().mapping(devices)
+
+
 def place_on(place: Placement) -> None:
-    _patch_factories(place)
-    _patch_moves(place)
-    _patch_loading(place)
+    """For a rank that has no GPU."""
+
+    def cuda(_real: Function, tensor: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+        return tensor.to(place("cuda"))
+
+    _convert_device_arguments(place)
+    patch(Tensor, "cuda", cuda)
+    patch(torch.cuda, "set_device", lambda _real, device: place.on_use())
     _patch_distributed(place)
+
+
+def wrap_gpu_indices(count: int) -> None:
+    """For ranks that share `count` GPUs: `cuda:N` becomes GPU N modulo `count`.
+
+    Each rank keeps its own LOCAL_RANK, and programs use that as the index of its GPU.
+    """
+    place = _SharedGpus(count)
+
+    def get_index(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return place(original(*args, **kwargs))
+
+    def each(ids: Any) -> Any:
+        return ids and [place(device) for device in ids]
+
+    _convert_device_arguments(place)
+    patch(Tensor, "cuda", converting(1, "device", place))
+    # The functions of `torch.cuda` and `torch.accelerator`, and DDP, read a device through these.
+    modules = torch._utils, torch.cuda._utils, torch.accelerator._utils
+    readers = [module._get_device_index for module in modules]
+    replace_everywhere({reader: around(reader, get_index) for reader in readers})
+    patch(torch.cuda, "get_rng_state", converting(0, "device", place))
+    patch(torch.cuda, "set_rng_state", converting(1, "device", place))
+    patch(dist, "barrier", converting(2, "device_ids", each))
+
+
+def _convert_device_arguments(place: Placement) -> None:
+    _patch_factories(place)
+    _patch_loading(place)
+    patch(Tensor, "to", converting(1, "device", place))
+    patch(torch._C._nn, "_parse_to", converting(0, "device", place))
+    patch(FullyShardedDataParallel, "__init__", converting(-1, "device_id", place))
+    patch(dist, "broadcast_object_list", converting(3, "device", place))
 
 
 def _is_cuda(device: object) -> bool:
@@ -75,7 +137,8 @@ def _patch_factories(place: Placement) -> None:
     def by_keyword(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
             kwargs["device"] = place(kwargs["device"])
-        kwargs.pop("pin_memory", None)
+        if place.device.type == "cpu":
+            kwargs.pop("pin_memory", None)
         return function(*args, **kwargs)
 
     constructors = (function.__name__ for function in _device._device_constructors())
@@ -85,16 +148,6 @@ def _patch_factories(place: Placement) -> None:
         patch(Tensor, name, by_keyword)
     patch(_device.DeviceContext, "__init__", converting(1, "device", place))
     patch(torch, "set_default_device", converting(0, "device", place))
-
-
-def _patch_moves(place: Placement) -> None:
-    def cuda(_real: Function, tensor: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        return tensor.to(place("cuda"))
-
-    patch(Tensor, "to", converting(1, "device", place))
-    patch(Tensor, "cuda", cuda)
-    patch(torch._C._nn, "_parse_to", converting(0, "device", place))
-    patch(torch.cuda, "set_device", lambda _real, device: place.on_use())
 
 
 def _patch_loading(place: Placement) -> None:
@@ -121,10 +174,8 @@ def _patch_distributed(place: Placement) -> None:
         return None
 
     patch(DeviceMesh, "__init__", converting(1, "device_type", place.kind))
-    patch(FullyShardedDataParallel, "__init__", converting(-1, "device_id", place))
     patch(nn.parallel.DistributedDataParallel, "__init__", converting(2, "device_ids", no_ids))
     patch(dist, "barrier", converting(2, "device_ids", no_ids))
-    patch(dist, "broadcast_object_list", converting(3, "device", place))
     # NCCL takes the ranks' tensors stacked or concatenated, and gloo only concatenated.
     for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
         patch(dist, name, converting(0, "output_tensor", _flat))

@@ -21,6 +21,7 @@ from shardcheck.compat.hollow import HollowUnit
 from shardcheck.compat.patching import Function, around, returning
 from shardcheck.compat.pretence import is_users, pretend, stand_in
 from shardcheck.compat.units import Fsdp2Unit, tensor_in
+from shardcheck.launch.groups import cpu_group
 
 _SHARD = Shard(0)
 """Its identity marks the placements that were read off a plain tensor."""
@@ -53,9 +54,9 @@ class DTensorLooks:
         if not sharded:
             return
         has_lent = torch.tensor(int(self._has_lent_shards), device="cpu")
-        dist.all_reduce(has_lent)
+        dist.all_reduce(has_lent, group=cpu_group())
         for tensor, mesh in sharded if has_lent else ():
-            whole = torch.zeros_like(tensor)
+            whole = torch.zeros_like(tensor, device=mesh.mesh.device_type)
             _shard(whole, mesh).copy_(_shard(tensor.data, mesh))
             dist.all_reduce(whole, group=mesh.shard_process_group)
             tensor.data.copy_(whole)

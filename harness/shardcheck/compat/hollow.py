@@ -54,6 +54,14 @@ class HollowUnit:
             if slot != source and isinstance(tensor := getattr(*source, None), nn.Parameter):
                 put_in(slot, tensor)
 
+    def move_to_storage_device(self) -> None:
+        """Puts the weights where FSDP keeps its shards: on the CPU only under CPU offload."""
+        device = torch.device("cpu") if self.shell.settings.offload else self.shell.compute_device
+        for slot in self.slots:
+            tensor = getattr(*slot, None)
+            if isinstance(tensor, nn.Parameter) and not tensor.is_meta and tensor.device != device:
+                tensor.data = tensor.data.to(device)
+
 
 def hollow_out_fsdp(
     gather: Callable[[HollowUnit], None], release: Callable[[HollowUnit], None]
@@ -68,6 +76,7 @@ def hollow_out_fsdp(
     def make_group(original: Any, group: Any, params: Any, modules: Any, *args: Any) -> None:
         original(group, [], modules, *args)
         units[group] = HollowUnit(Fsdp2Unit(group), _slots_of(params, modules))
+        units[group].move_to_storage_device()
 
     patch(FSDPParamGroup, "unshard", returning(None))
     patch(FSDPParamGroup, "wait_for_unshard", lambda _, group: gather(units[group]))
@@ -90,6 +99,7 @@ def hollow_out_fsdp(
     def make_handle(_: Any, wrapper: Any, params: list[nn.Parameter], module: nn.Module) -> None:
         if params:
             units[wrapper] = HollowUnit(Fsdp1Unit(wrapper), _slots_of(params, [module]))
+            units[wrapper].move_to_storage_device()
         for param in params:
             _set_fsdp_flattened(param)  # Tells the enclosing unit that it is taken.
 

@@ -1,8 +1,11 @@
 """Shows an overlay to the libraries that open files from C, C++ or Rust."""
 
+import copy
+import ctypes
 import os
 import tempfile
 from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from shardcheck.script.files.overlay import Overlay
 def redirect_native_files(overlay: Overlay) -> None:
     libraries = _Libraries(overlay)
     libraries.torch()
+    libraries.dynamic_loader()
     when_imported("safetensors", libraries.safetensors)
     when_imported("tokenizers", libraries.tokenizers)
     when_imported("sentencepiece", libraries.sentencepiece)
@@ -61,6 +65,24 @@ class _Libraries:
         patch(torch, "from_file", self._map_file)
         storage: Any = torch.UntypedStorage
         storage.from_file = staticmethod(around(storage.from_file, self._map_file))
+
+    def dynamic_loader(self) -> None:
+        """Triton writes a compiled module into its cache, and then loads it by that path."""
+
+        def create_module(create: Function, loader: Any, spec: ModuleSpec) -> Any:
+            located = copy.copy(spec)
+            located.origin = locate(spec.origin)
+            return create(loader, located)
+
+        def locate(name: Any) -> Any:
+            # A name without a slash is for the loader to search, and a real file keeps its name.
+            if name is None or "/" not in str(name) or not Path(name).exists():
+                return name
+            place = self._overlay.view.find(name)
+            return place.source if place.copy_mode else name
+
+        patch(ExtensionFileLoader, "create_module", create_module)
+        patch(ctypes.CDLL, "__init__", converting(1, "name", locate))
 
     def _map_file(
         self, function: Function, filename: Any, shared: Any = False, *args: Any, **kwargs: Any

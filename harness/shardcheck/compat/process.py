@@ -11,10 +11,8 @@ def make_repeatable() -> None:
     # This also fills `torch.empty` with NaN, which exposes tensors that are never initialised.
     # The public setter would import the whole compiler first.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
-    # Importing torch's own test classes makes the public setters raise.
+    # Importing torch's own test classes makes the public setter raise.
     torch._C._set_cudnn_benchmark(False)
-    torch._C._set_cudnn_allow_tf32(False)
-    torch._C._set_cublas_allow_tf32(False)
     # Compiled kernels differ with the graph around them, and hide modules from the recorder.
     torch.compiler.set_stance("force_eager")
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import BackendConfig
 
 from shardcheck.compat.patching import (
     Function,
@@ -21,6 +22,7 @@ from shardcheck.compat.patching import (
     when_imported,
 )
 from shardcheck.errors import BadInput
+from shardcheck.launch import groups
 from shardcheck.launch.size import Refuse
 
 
@@ -42,7 +44,10 @@ def adopt_process_group(on_join: Callable[[], None], on_nccl: Callable[[], None]
     dist.is_initialized = lambda: group.is_joined
     # These two make the group if it is missing.
     patch(DeviceMesh, "__init__", group.joining)
-    when_imported("accelerate.state", lambda m: patch(m.PartialState, "__init__", group.joining))
+    if not group.has_nccl:  # Under NCCL accelerate asks for the group, with the backend it needs.
+        when_imported(
+            "accelerate.state", lambda state: patch(state.PartialState, "__init__", group.joining)
+        )
 
 
 class _DefaultGroup:
@@ -51,10 +56,10 @@ class _DefaultGroup:
     def __init__(self, on_join: Callable[[], None], on_nccl: Callable[[], None]) -> None:
         self.is_joined = False
         self._on_join, self._on_nccl = on_join, on_nccl
-        self._process, self._has_nccl = os.getpid(), "nccl" in dist.get_backend()
+        self._process, self.has_nccl = os.getpid(), "nccl" in dist.get_backend()
 
     def available(self, backend: Any) -> Any:
-        if self._has_nccl or "nccl" not in str(backend).lower():
+        if self.has_nccl or "nccl" not in str(backend).lower():
             return backend
         self._on_nccl()
         return "gloo"
@@ -66,6 +71,8 @@ class _DefaultGroup:
                 "Start them with torch.multiprocessing.spawn, or leave that to a launcher."
             )
         self.available(backend)
+        if self.has_nccl and not self.is_joined and _carries_cpu_tensors(backend):
+            groups.remake_default_group(groups.NCCL_AND_GLOO)
         self._join()
 
     def joining(self, real: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,6 +86,11 @@ class _DefaultGroup:
     def _join(self) -> None:
         self.is_joined = True
         self._on_join()
+
+
+def _carries_cpu_tensors(backend: str | None) -> bool:
+    config = BackendConfig(dist.Backend(backend or dist.Backend.UNDEFINED))
+    return "cpu" in config.get_device_backend_map()
 
 
 def spawn_in_place(
@@ -103,7 +115,7 @@ def spawn_in_place(
             )
             error.ranks = nprocs
             refuse(error)
-        dist.barrier()
+        dist.barrier(groups.cpu_group())
         on_spawn()
         if start_method != "fork":
             parcel = _Parcel((fn, args))
@@ -123,7 +135,7 @@ class _Parcel(pickle.Pickler):
         self._kept: list[object] = []
         self.dump(contents)
         self._data = [file.getvalue()]
-        dist.broadcast_object_list(self._data, src=0)
+        dist.broadcast_object_list(self._data, src=0, group=groups.cpu_group())
 
     def persistent_id(self, obj: object) -> int | None:
         if "multiprocessing" not in type(obj).__module__:

@@ -176,6 +176,13 @@ class Fsdp1Unit:
         return bool(self._wrapper._sync_gradients)
 
     @property
+    def compute_device(self) -> torch.device:
+        return torch.device(self._wrapper.compute_device)
+
+    def wait_for_gradients(self) -> None:
+        """FSDP1 has done so by the end of every backward."""
+
+    @property
     def settings(self) -> UnitSettings:
         wrapper, precision = self._wrapper, self._wrapper.mixed_precision
         strategy = wrapper.sharding_strategy.name
@@ -211,6 +218,16 @@ class Fsdp2Unit:
     @property
     def syncs(self) -> bool:
         return bool(self.core.reduce_grads and self.core.all_reduce_grads)
+
+    @property
+    def compute_device(self) -> torch.device:
+        return torch.device(self.core.device)
+
+    def wait_for_gradients(self) -> None:
+        """After `set_is_last_backward(False)`, backward ends while its reduce-scatter runs."""
+        module: Any = self.modules[0]
+        if not module._get_fsdp_state()._state_ctx.is_last_backward:
+            self.core.device_handle.synchronize()
 
     @property
     def settings(self) -> UnitSettings:

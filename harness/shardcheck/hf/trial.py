@@ -67,7 +67,7 @@ def _with_placeholders(model: Any, batches: Batches) -> Batches:
 
 @contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """Ranks may be forked from this process, which a pool of threads would make unsafe."""
+    """CPU ranks may be forked from this process, which a pool of threads would make unsafe."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

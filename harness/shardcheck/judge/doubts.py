@@ -33,7 +33,10 @@ def _reasons(evidence: Evidence) -> Iterator[str]:
             "Draw the data from a seeded source, not from the clock or the system's entropy."
         )
     if evidence.is_erratic:
-        yield "Two runs without FSDP differ too, so the program is not repeatable. Seed it."
+        yield (
+            "Two runs without FSDP differ too, so the program is not repeatable. Seed it. "
+            "On GPUs, a kernel that is not deterministic does the same: try --device cpu."
+        )
     if reference.first(OutOfStep) or len(reference.steps) != len(fsdp.steps):
         yield "The program takes another path without FSDP, so the runs cannot be compared."
     yield from _gaps(evidence)

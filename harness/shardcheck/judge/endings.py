@@ -87,6 +87,20 @@ def failures(trace: Trace, check: str) -> Iterator[Symptom]:
     )
 
 
+def _waiting(trace: Trace) -> str:
+    """A line for each collective that some of its members had not entered."""
+    lines = ""
+    for found in disagreements(trace.ranks):
+        entered = {rank: call for rank, call in found.calls.items() if call}
+        call = next(iter(entered.values()))
+        if absent := [rank for rank in found.calls if rank not in entered]:
+            lines += (
+                f"\nThe {call.operation}{at(call.location)} on {ranks_named(entered)} "
+                f"waits for {ranks_named(absent)}."
+            )
+    return lines
+
+
 def describe(trace: Trace, rank: int, ending: Ending) -> tuple[str, str]:
     """A message and a fix."""
     where = at(ending.location)
@@ -97,7 +111,7 @@ def describe(trace: Trace, rank: int, ending: Ending) -> tuple[str, str]:
     if ending.kind == "timeout":
         late = [index for index, other in enumerate(trace.endings) if other.kind == "timeout"]
         return (
-            f"The run timed out with {ranks_named(late)} still at work{where}",
+            f"The run timed out with {ranks_named(late)} still at work{where}{_waiting(trace)}",
             "raise --timeout if it is only slow; if not, see where it stands.",
         )
     if ending.kind == "died":

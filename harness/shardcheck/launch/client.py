@@ -4,27 +4,29 @@ import atexit
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from shardcheck.errors import BadInput, InternalError
-from shardcheck.launch.pickling import dumps
+from shardcheck.launch.pickling import Deferred, dumps
 from shardcheck.launch.processes import kill_group
-from shardcheck.launch.protocol import Answer, Progress, Request, imported_libraries
+from shardcheck.launch.protocol import Answer, Progress, Request, TouchedDriver, imported_libraries
+from shardcheck.launch.scratch import remove_scratch
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1));"
     "from shardcheck.launch.server import serve; serve(int(sys.argv.pop(1)))"
 )
-_ALWAYS_WARM = ("shardcheck.jobs", "torch._dynamo")
+_ALWAYS_WARM = ("torch", "shardcheck.jobs", "torch._dynamo")
 _ROOM_NEEDED = 1 << 16
 _FORK_SAFETY = {
     # A thread pool or a CUDA context does not survive a fork.
@@ -36,7 +38,18 @@ _FORK_SAFETY = {
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
 }
 # The libraries read these when they are imported, so a change needs a new server.
-_READ_AT_IMPORT = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "TORCH", "PYTORCH_", "TMPDIR", "XDG_")
+_READ_AT_IMPORT = (
+    "CUDA_",
+    "HF_",
+    "HUGGINGFACE_",
+    "TRANSFORMERS_",
+    "TORCH",
+    "PYTORCH_",
+    "TMPDIR",
+    "XDG_",
+)
+# The packages whose import has initialised the CUDA driver in an earlier server.
+_never_warm: set[str] = set()
 
 
 class _Server:
@@ -56,7 +69,7 @@ class _Server:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
-                env={**os.environ, **_FORK_SAFETY},
+                env=_environment(),
                 # Ctrl-C must reach only the caller, which then ends the job in good order.
                 start_new_session=True,
             )
@@ -85,27 +98,32 @@ class _Server:
         self.wanted.update(dict.fromkeys(answer.imported))
         return answer
 
-    def _start_job(self, channel: int) -> tuple[int, str]:
+    def _start_job(self, channel: int) -> tuple[int, Path]:
         try:
-            self._control.send([name for name in self.wanted if name not in self._sent])
+            new = [name for name in self.wanted if name not in self._sent]
+            self._control.send(list(filter(_may_warm, new)))
             self._sent.update(self.wanted)
             socket.send_fds(self._socket, [b"j"], [channel])
-            job: tuple[int, str] = self._control.recv()
+            job: tuple[int, Path] | TouchedDriver = self._control.recv()
         except (EOFError, OSError):
             self.stop()
             raise _ServerGone(f"The warm server ended.\n{self._last_words()}") from None
         except BaseException:
             self.stop()
             raise
+        if isinstance(job, TouchedDriver):
+            _never_warm.add(_subpackage(job.module))
+            self.stop()
+            raise _ServerGone(f"Importing {job.module} initialises the CUDA driver.")
         return job
 
-    def _end_job(self, pid: int, scratch: str) -> int | None:
+    def _end_job(self, pid: int, scratch: Path) -> int | None:
         try:
             self._control.send(None)
             return int(self._control.recv())
         except (EOFError, OSError):
             kill_group(pid)
-            shutil.rmtree(scratch, ignore_errors=True)
+            remove_scratch(scratch)
             self.stop()
             return None
         except BaseException:
@@ -149,17 +167,50 @@ def call(
 
     `warm` names modules that it is worth importing in the server, for this call and later ones.
     """
-    environment = {**os.environ, **_FORK_SAFETY}
-    request = Request(function, dumps(arguments), environment, os.getcwd(), _path())  # noqa: PTH109
+    pickled = dumps(Deferred(arguments))
+    request = Request(function, pickled, _environment(), os.getcwd(), _path())  # noqa: PTH109
     modules = dict.fromkeys((*warm, *imported_libraries()))
     with _one_job_at_a_time:
-        try:
-            answer = _ready_server(modules).run(request, on_progress or _ignore)
-        except _ServerGone:
-            answer = _ready_server(modules).run(request, on_progress or _ignore)
+        answer = _run_on_any_server(request, modules, on_progress or _ignore)
     if answer.error is not None:
         raise answer.error
     return answer.value
+
+
+def _run_on_any_server(
+    request: Request, modules: dict[str, None], on_progress: Callable[[str], None]
+) -> Answer:
+    has_died = False
+    while True:
+        excluded = len(_never_warm)
+        try:
+            return _ready_server(modules).run(request, on_progress)
+        except _ServerGone:
+            if len(_never_warm) > excluded:
+                continue
+            if has_died:
+                raise
+            has_died = True
+
+
+def _may_warm(module: str) -> bool:
+    # Every other module imports torch.
+    return _never_warm.isdisjoint({"torch", _subpackage(module)})
+
+
+def _subpackage(module: str) -> str:
+    """A module's neighbours often import it too, and each would cost another server."""
+    return ".".join(module.split(".")[:2])
+
+
+def _environment() -> dict[str, str]:
+    environment = {**os.environ, **_FORK_SAFETY}
+    if sys.platform == "darwin":
+        # With no proxy variable, HTTP clients ask the system's settings, which crashes a fork.
+        proxies = urllib.request.getproxies() or {"no": "*"}
+        for scheme, address in proxies.items():
+            environment.setdefault(f"{scheme}_proxy", address)
+    return environment
 
 
 def _ready_server(modules: dict[str, None]) -> _Server:

@@ -12,6 +12,7 @@ import psutil
 import torch.distributed as dist
 
 from shardcheck.errors import BadInput
+from shardcheck.launch.gpus import Gpus
 from shardcheck.launch.mailbox import Mailbox
 from shardcheck.launch.progress import announce, current_job
 from shardcheck.launch.torchrun import Worker, this_worker
@@ -28,7 +29,7 @@ _LAST_WORDS = 5.0
 @dataclass(frozen=True)
 class Hello:
     worker: Worker
-    gpus: tuple[str, ...]
+    gpus: Gpus
     scratch: str
 
 
@@ -41,6 +42,10 @@ class Cluster:
     launches: int = 0
     # The job's parents are the warm server, the command line and torchrun's agent.
     _agent: psutil.Process = field(default_factory=lambda: psutil.Process().parents()[:3][-1])
+
+    def __getstate__(self) -> dict[str, object]:
+        """A rank needs only `rendezvous`, and makes its own connection to the store."""
+        return {**vars(self), "store": None, "_agent": None}
 
     @property
     def scratch(self) -> Path:
@@ -64,14 +69,14 @@ class Cluster:
         return dist.PrefixStore(f"{_namespace()}/{self.prefix}/{self.launches}/run-{run}", store)
 
 
-def join(worker: Worker, gpus: list[str], timeout: float) -> Cluster:
+def join(worker: Worker, gpus: Gpus, timeout: float) -> Cluster:
     announce("waiting for torchrun's other workers")
     ranks = range(worker.world_size)
     try:
         store = _connect()
         prefix = f"check-{store.add(f'checks/{worker.rank}', 1)}"
         boxes = [Mailbox(store, f"{prefix}/hello-{rank}") for rank in ranks]
-        hello = Hello(worker, tuple(gpus), str(current_job.scratch))
+        hello = Hello(worker, gpus, str(current_job.scratch))
         Mailbox(store, f"{prefix}/hello-{worker.rank}").send(hello)
 
         def absent() -> list[int]:

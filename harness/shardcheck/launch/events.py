@@ -37,8 +37,18 @@ class Still:
 
 @dataclass(frozen=True)
 class Ending:
-    kind: Literal["finished", "raised", "bug", "died", "lost", "timeout", "deadlock", "stopped"]
-    """`bug`: one of ours. `lost`: on another node. `stopped`: by us, because of another rank."""
+    kind: Literal[
+        "finished",
+        "raised",
+        "bug",  # in shardcheck
+        "died",
+        "lost",  # with another node
+        "timeout",
+        "deadlock",
+        "stopped",  # by the watchdog, because of another rank
+        "bad-gpu",  # another GPU may work
+        "no-cuda",  # no GPU will
+    ]
     error: str = ""
     traceback: str = ""
     location: Location | None = None

@@ -1,6 +1,7 @@
 """Forks the ranks of one or two runs, and listens to them."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -10,12 +11,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
+from shardcheck.launch import forking
 from shardcheck.launch.events import Ending, RankLog
 from shardcheck.launch.frames import describe_dump
-from shardcheck.launch.link import Link
+from shardcheck.launch.pickling import Deferred
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.processes import kill_tree
-from shardcheck.launch.rank import Rank, Task, live, stack_file
+from shardcheck.launch.rank import Task, live, stack_file
 from shardcheck.report.model import Location
 
 Event = tuple[int, int, object]
@@ -47,12 +49,16 @@ class Forks:
         for rank in [cluster.worker.rank] if cluster else range(placement.world_size):
             ends = socket.socketpair()
             for run, task in enumerate(tasks):
-                link = Link(ends[run]) if len(tasks) == 2 else None
                 ours, theirs = Pipe()
                 output, their_output = os.pipe()
-                if (pid := os.fork()) == 0:
-                    ends[1 - run].close()
-                    live(Rank(rank, run, placement, folders[run], link, theirs), task, their_output)
+                link = [ends[run].fileno()] if len(tasks) == 2 else []
+                pid = forking.fork(
+                    functools.partial(live, rank, run, placement, folders[run], Deferred(task)),
+                    [theirs.fileno(), their_output, *link],
+                    environment=placement.environment(rank),
+                    on_gpu=bool(placement.gpus),
+                    close=[ends[1 - run].fileno()],
+                )
                 theirs.close()
                 os.close(their_output)
                 os.set_blocking(output, False)

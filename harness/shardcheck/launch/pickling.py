@@ -1,18 +1,55 @@
 """Pickles a user's functions and classes for another process."""
 
+import importlib
 import io
 import marshal
+import pickle
 import sys
 import sysconfig
 import types
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
 from shardcheck.errors import BadInput
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+T = TypeVar("T")
+
+_recipes: dict[int, tuple[object, Callable[[], object]]] = {}
+
+
+class Deferred(Generic[T]):
+    """A value that the other process unpickles only in `get`, once it can report a failure."""
+
+    def __init__(self, value: T) -> None:
+        self._value = value
+        self._pickled: bytes | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_pickled": self._pickled or dumps(self._value)}
+
+    def get(self) -> T:
+        if self._pickled is None:
+            return self._value
+        try:
+            value: T = pickle.loads(self._pickled)
+        except BadInput:
+            raise
+        except Exception as error:
+            raise BadInput(
+                f"The scenario cannot be loaded in a new process: {type(error).__name__}: {error}.",
+                "make sure that the modules it uses can be imported, and do nothing when they are.",
+            ) from None
+        return value
+
+
+def pickle_as(value: object, recipe: Callable[[], object]) -> None:
+    """From now on, another process gets `value` by calling `recipe`."""
+    _recipes[id(value)] = value, recipe
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -24,6 +61,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._seen = set(cloudpickle.list_registry_pickle_by_value())
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in _recipes:
+            return _recipes[id(obj)][1], ()
         if isinstance(obj, types.CodeType):
             # cloudpickle drops the file's name, and a finding would have no line to point at.
             return marshal.loads, (marshal.dumps(obj),)
@@ -34,6 +73,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if module.__name__ == name and _needs_value(module):
                     cloudpickle.register_pickle_by_value(module)
                     self.by_value.append(module)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            # cloudpickle knows only plain modules, and `torch.backends.cudnn` is not one.
+            return importlib.import_module, (obj.__name__,)
         return super().reducer_override(obj)
 
 
@@ -42,6 +84,8 @@ def dumps(value: object) -> bytes:
     pickler = _Pickler(file)
     try:
         pickler.dump(value)
+    except BadInput:
+        raise
     except Exception as error:
         raise BadInput(
             f"The scenario cannot be sent to the ranks: {error}.",

@@ -1,22 +1,36 @@
-"""Chooses the backend and each rank's device, and leases GPUs across processes."""
+"""Chooses the backend and each rank's device, and chooses again if a GPU does not work."""
 
 import contextlib
-import os
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
+import socket
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-
-import torch
-from filelock import FileLock, Timeout
+from typing import TypeVar
 
 from shardcheck.errors import BadInput
 from shardcheck.launch.cluster import Cluster, join
-from shardcheck.launch.progress import announce
+from shardcheck.launch.gpus import Gpus, lease, visible_gpus
 from shardcheck.launch.torchrun import this_worker
 from shardcheck.options import MAX_RANKS, Options
 from shardcheck.report.quantities import counted
+
+T = TypeVar("T")
+
+_ON_GPUS = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "FLASH_ATTENTION_DETERMINISTIC": "1",
+    # torch has two sets of TF32 flags, and raises if we set one and the program the other.
+    "NVIDIA_TF32_OVERRIDE": "0",
+    # NCCL would listen on a fixed port for its diagnostics client.
+    "NCCL_RAS_ENABLE": "0",
+}
+
+
+class UnusableGpus(Exception):
+    """The ranks could not work on these GPUs; on any GPU, if `ids` is empty."""
+
+    def __init__(self, problem: str, ids: Collection[str]) -> None:
+        super().__init__(problem)
+        self.problem, self.ids = problem, ids
 
 
 @dataclass(frozen=True)
@@ -35,10 +49,31 @@ class Placement:
     reason: str = ""
     cluster: Cluster | None = None
     """Under torchrun. `gpus` are then this node's."""
+    is_automatic: bool = False
+    """The user asked for no backend and no device."""
+    nccl_alone: bool = False
+    """Under NCCL, the default group takes no CPU tensors, as a script's own would not."""
 
     def gpu_index(self, rank: int) -> int:
         local_rank = self.cluster.members[rank].worker.local_rank if self.cluster else rank
         return local_rank % len(self.gpus)
+
+    @property
+    def shares_gpus(self) -> bool:
+        local_ranks = self.cluster.worker.local_world_size if self.cluster else self.world_size
+        return 0 < len(self.gpus) < local_ranks
+
+    def environment(self, rank: int) -> dict[str, str]:
+        """The variables that a rank gets on top of the caller's."""
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
+        if self.cluster is None:
+            environment |= _as_under_torchrun(rank, self.world_size)
+        if self.gpus:
+            environment |= _ON_GPUS
+        if self.backend == "nccl" and self.shares_gpus:
+            # NCCL refuses two ranks on one GPU of one host.
+            environment["NCCL_HOSTID"] = f"shardcheck-rank-{rank}"
+        return environment
 
     @property
     def ranks_per_node(self) -> int:
@@ -55,90 +90,107 @@ class Placement:
         return tuple(f"cuda:{self.gpus[self.gpu_index(rank)]}" for rank in range(self.world_size))
 
 
-def choose(options: Options, world_size: int, gpus: int) -> Choice:
-    """An explicit backend or device never falls back; `auto` says what it chose and why."""
-    if options.backend == "nccl" or options.device == "cuda":
-        return _choose_on_gpus(options, world_size, gpus)
-    if options.backend == "gloo" or options.device == "cpu":
+def _as_under_torchrun(rank: int, world_size: int) -> dict[str, str]:
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        # Scripts read these; the group itself meets through a file, so no port can collide.
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+
+
+def choose(options: Options, world_size: int, gpus: int, problem: str = "") -> Choice:
+    """An explicit backend or device never falls back; `auto` says what it chose and why.
+
+    `gpus` is the number of those that may work, and `problem` what is wrong with the others.
+    """
+    if _demands_gpus(options):
+        return _choose_on_gpus(options, world_size, gpus, problem)
+    if _demands_cpu(options):
         return Choice("gloo", 0, "")
     if gpus >= world_size:
         return Choice("nccl", world_size, "Chose NCCL: there is a GPU for each rank.")
     shortage = f"{world_size} ranks would share {gpus} GPU(s)" if gpus else "no GPU was found"
-    return Choice("gloo", 0, f"Chose gloo on the CPU: {shortage}.")
+    return Choice("gloo", 0, f"Chose gloo on the CPU: {problem or shortage}.")
 
 
-def _choose_on_gpus(options: Options, world_size: int, gpus: int) -> Choice:
+def _demands_gpus(options: Options) -> bool:
+    return options.backend == "nccl" or options.device == "cuda"
+
+
+def _demands_cpu(options: Options) -> bool:
+    return not _demands_gpus(options) and (options.backend == "gloo" or options.device == "cpu")
+
+
+def _choose_on_gpus(options: Options, world_size: int, gpus: int, problem: str) -> Choice:
     if not gpus:
         flag = "--backend nccl" if options.backend == "nccl" else "--device cuda"
+        remedy = "mend that" if problem else "run on a GPU machine"
         raise BadInput(
-            f"{flag} needs a GPU, and torch finds none.",
-            f"run on a GPU machine, or leave {flag} out to use gloo on the CPU.",
+            f"{flag} needs a GPU, and {problem or 'torch finds none'}.",
+            f"{remedy}, or use --device cpu in place of {flag}.",
         )
     if gpus >= world_size:
         return Choice("gloo" if options.backend == "gloo" else "nccl", world_size, "")
     sharing = f"{world_size} ranks share {gpus} GPU(s)"
+    if problem:
+        sharing += f" ({problem})"
     if options.backend == "nccl":
         return Choice("nccl", gpus, f"{sharing}; NCCL takes each rank for a machine of its own.")
     return Choice("gloo", gpus, f"{sharing}, so gloo carries the CUDA tensors.")
 
 
+def on_working_devices(
+    check: Callable[[Placement], T],
+    options: Options,
+    world_size: int,
+    gpu_ids: Collection[str] = (),
+) -> T:
+    """Runs `check`, and again on other devices whenever its ranks find their GPUs unusable.
+
+    `gpu_ids` are a config's. They count only if this machine has some of them.
+    """
+    gpus = Gpus() if _demands_cpu(options) else visible_gpus()
+    if named := tuple(gpu for gpu in gpus.ids if gpu in gpu_ids):
+        gpus = Gpus(named, gpus.problem)
+    while True:
+        with _place(options, world_size, gpus) as placement:
+            try:
+                return check(placement)
+            except UnusableGpus as unusable:
+                others = tuple(gpu for gpu in gpus.ids if gpu not in unusable.ids)
+                gpus = Gpus(others if unusable.ids else (), unusable.problem)
+
+
 @contextlib.contextmanager
-def place(options: Options, world_size: int) -> Iterator[Placement]:
-    if torch.cuda.is_initialized():
-        raise BadInput(
-            "CUDA was used while the target was loaded, and does not survive into the ranks.",
-            "touch the GPU only inside the scenario's functions, through shardcheck.device().",
-        )
-    visible = visible_gpus()
+def _place(options: Options, world_size: int, gpus: Gpus) -> Iterator[Placement]:
+    is_automatic = not (_demands_gpus(options) or _demands_cpu(options))
     if worker := this_worker():
-        yield _among_workers(options, join(worker, visible, options.timeout))
+        yield _among_workers(options, join(worker, gpus, options.timeout), is_automatic)
         return
     if world_size > MAX_RANKS:
         raise BadInput(
             f"{world_size:,} ranks are more than a check starts on one machine.",
             f"use at most {MAX_RANKS}; `shardcheck plan` and `memory` take any number.",
         )
-    choice = choose(options, world_size, len(visible))
-    with lease(visible, choice.gpus) as gpus:
-        yield Placement(choice.backend, world_size, gpus, choice.reason)
+    choice = choose(options, world_size, len(gpus.ids), gpus.problem)
+    with lease(gpus.ids, choice.gpus) as leased:
+        yield Placement(choice.backend, world_size, leased, choice.reason, None, is_automatic)
 
 
-def _among_workers(options: Options, cluster: Cluster) -> Placement:
+def _among_workers(options: Options, cluster: Cluster, is_automatic: bool) -> Placement:
     """The job owns its GPUs, so there is no lease. The poorest node decides for all."""
-    poorest = min(cluster.members, key=lambda each: len(each.gpus) / each.worker.local_world_size)
-    choice = choose(options, poorest.worker.local_world_size, len(poorest.gpus))
-    gpus = cluster.members[cluster.worker.rank].gpus if choice.gpus else ()
-    nodes = sum(member.worker.local_rank == 0 for member in cluster.members)
+    members = cluster.members
+    poorest = min(members, key=lambda each: len(each.gpus.ids) / each.worker.local_world_size)
+    local_ranks, theirs = poorest.worker.local_world_size, poorest.gpus
+    choice = choose(options, local_ranks, len(theirs.ids), theirs.problem)
+    gpus = members[cluster.worker.rank].gpus.ids if choice.gpus else ()
+    nodes = sum(member.worker.local_rank == 0 for member in members)
     reason = f"Joined torchrun's ranks on {counted(nodes, 'node')}. {choice.reason}".rstrip()
-    return Placement(choice.backend, len(cluster.members), gpus, reason, cluster)
-
-
-def visible_gpus() -> list[str]:
-    # Counting goes through NVML, which leaves CUDA uninitialised for the forks.
-    count = torch.cuda.device_count()
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    ids = listed.split(",") if listed else map(str, range(count))
-    return [gpu.strip() for gpu in ids][:count]
-
-
-@contextlib.contextmanager
-def lease(gpus: Sequence[str], count: int) -> Iterator[tuple[str, ...]]:
-    """Hold `count` of the GPUs. Holding all or none while waiting rules out a deadlock."""
-    while True:
-        with contextlib.ExitStack() as held:
-            leased: list[str] = []
-            for gpu in gpus:
-                if len(leased) < count:
-                    with contextlib.suppress(Timeout):
-                        held.enter_context(_lock_of(gpu).acquire(blocking=False))
-                        leased.append(gpu)
-            if len(leased) == count:
-                yield tuple(leased)
-                return
-        announce("waiting for a GPU")
-        time.sleep(0.05 + os.urandom(1)[0] / 1000)
-
-
-def _lock_of(gpu: str) -> FileLock:
-    name = f"shardcheck-{os.getuid()}-gpu-{gpu.replace('/', '-')}.lock"
-    return FileLock(Path(tempfile.gettempdir(), name), mode=0o600)
+    return Placement(choice.backend, len(members), gpus, reason, cluster, is_automatic)

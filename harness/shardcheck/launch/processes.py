@@ -1,6 +1,7 @@
 """Ends processes, and leaves none behind."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -10,6 +11,10 @@ from typing import NoReturn
 import psutil
 
 _PATIENCE = 1.0
+_SET_CHILD_SUBREAPER = 36
+# It unlinks torch's shared memory two seconds after its last client has gone, and then exits.
+_SHARED_MEMORY_MANAGER = "torch_shm_manag"  # Linux cuts a name at 15 characters.
+_MANAGERS_PATIENCE = 5.0
 
 
 def flush_output() -> None:
@@ -22,6 +27,22 @@ def exit_now() -> NoReturn:
     """Leave a fork without running the exit handlers of the process that it was forked from."""
     flush_output()
     os._exit(0)
+
+
+def adopt_orphans() -> None:
+    """On Linux, a descendant whose parent exits, as a daemon's does, becomes our own child."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(*map(ctypes.c_long, (_SET_CHILD_SUBREAPER, 1, 0, 0, 0)))
+
+
+def end_descendants() -> None:
+    """Returns once this process has no children."""
+    deadline = time.monotonic() + _MANAGERS_PATIENCE
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                _kill(psutil.Process().children(recursive=True), time.monotonic() < deadline)
+                time.sleep(0.002)
 
 
 def kill_group(leader: int) -> None:
@@ -44,6 +65,11 @@ def kill_tree(pid: int) -> None:
     """Kill a process and its descendants, even those that have left its group."""
     with contextlib.suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
+        _kill([root, *root.children(recursive=True)], spare_manager=True)
+
+
+def _kill(processes: list[psutil.Process], spare_manager: bool) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if not (spare_manager and process.name().startswith(_SHARED_MEMORY_MANAGER)):
                 process.kill()

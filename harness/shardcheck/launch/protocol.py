@@ -17,9 +17,17 @@ _CHANGES_SETTINGS = "torch.testing._internal"
 class Request:
     function: str
     arguments: bytes
+    """A pickled `Deferred`."""
     environment: dict[str, str]
     directory: str
     path: list[str]
+
+
+@dataclass(frozen=True)
+class TouchedDriver:
+    """The server's last word: importing this module has initialised the CUDA driver."""
+
+    module: str
 
 
 @dataclass(frozen=True)

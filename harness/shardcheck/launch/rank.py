@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
@@ -19,23 +18,26 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardcheck.compat.fsdp_on_cpu import enable_fsdp_on_cpu
+from shardcheck.compat.cuda_placement import wrap_gpu_indices
+from shardcheck.compat.fsdp_on_cpu import enable_fsdp_on_cpu, set_ranks_per_node
 from shardcheck.compat.fsdp_on_gloo import divide_after_summing
 from shardcheck.compat.process import make_repeatable
 from shardcheck.compat.versions import moved_api
 from shardcheck.errors import BadInput
+from shardcheck.launch import groups, on_gpu
 from shardcheck.launch.device import assign_device
 from shardcheck.launch.events import Ending, Still
 from shardcheck.launch.frames import describe_exception
 from shardcheck.launch.link import Link
+from shardcheck.launch.pickling import Deferred
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.processes import flush_output
+from shardcheck.launch.progress import current_job
 from shardcheck.launch.protocol import imported_libraries
+from shardcheck.launch.scratch import keep_shared_memory_apart
 
 BEAT = 0.2
 _SEED = 7919
-# The watchdog ends a run; the backend's own timeout must never come first.
-_NEVER = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,13 @@ class Rank:
             with self._lock:
                 self._events.send(event)
 
+    def fault_of_the_machine(self, error: BaseException) -> Ending | BadInput | None:
+        """How to end, if neither the program nor shardcheck is to blame for `error`."""
+        if self.placement.gpus and isinstance(error, torch.OutOfMemoryError):
+            # The user's own job has no reference run beside it.
+            return Ending("no-cuda", "the GPU runs out of memory with both runs on it")
+        return moved_api(error)
+
     def end(self, ending: Ending | BadInput) -> NoReturn:
         """Report, then stay alive: the other ranks would take a closed socket for a crash."""
         if not self.is_this_process:
@@ -91,18 +100,35 @@ def stack_file(scratch: Path, index: int) -> Path:
     return scratch / f"stack-{index}"
 
 
-def live(rank: Rank, task: Task, output: int) -> NoReturn:
+def live(
+    index: int,
+    run: int,
+    placement: Placement,
+    scratch: Path,
+    deferred: Deferred[Task],
+    events: int,
+    output: int,
+    link_end: int | None = None,
+) -> NoReturn:
+    """The last three are file descriptors."""
+    link = None if link_end is None else Link(socket.socket(fileno=link_end))
+    rank = Rank(index, run, placement, scratch, link, Connection(events))
     _inherited.update(sys.modules)
     try:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _redirect_output(output)
         threading.Thread(target=_beat, args=(rank, os.getppid()), daemon=True).start()
         stacks = os.open(stack_file(rank.scratch, rank.index), os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.enable(stacks)
         faulthandler.register(signal.SIGUSR1, stacks)
+        keep_shared_memory_apart(current_job.scratch, scratch)
+        _take_device(rank)
+        _seed(_SEED)  # A scenario's file may run again here, and must draw alike on all ranks.
+        task = deferred.get()
         _join(rank)
+    except BadInput as error:
+        rank.end(error)
     except Exception as error:
-        fix = "check the GPUs, the network interface and the space in TMPDIR."
+        fix = "check the network interface and the space in TMPDIR."
         rank.end(moved_api(error) or BadInput(f"Rank {rank.index} could not start: {error}", fix))
     try:
         task(rank)
@@ -110,9 +136,8 @@ def live(rank: Rank, task: Task, output: int) -> NoReturn:
         rank.end(error)
     except BaseException as error:
         text, location = describe_exception(error)
-        rank.end(
-            moved_api(error) or Ending("raised", f"{type(error).__name__}: {error}", text, location)
-        )
+        raised = Ending("raised", f"{type(error).__name__}: {error}", text, location)
+        rank.end(rank.fault_of_the_machine(error) or raised)
     rank.end(Ending("finished"))
 
 
@@ -122,6 +147,23 @@ def _redirect_output(output: int) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
+def _take_device(rank: Rank) -> None:
+    placement = rank.placement
+    if not placement.gpus:
+        enable_fsdp_on_cpu(placement.ranks_per_node)
+        return
+    index = placement.gpu_index(rank.index)
+    if failure := on_gpu.open_gpu(placement, index):
+        rank.end(failure)
+    assign_device(f"cuda:{index}")
+    set_ranks_per_node(placement.ranks_per_node)
+    on_gpu.use_math_attention()
+    if placement.shares_gpus:
+        wrap_gpu_indices(len(placement.gpus))
+    if placement.backend == "gloo":
+        on_gpu.gather_tensors_one_by_one("CUDA")
+
+
 def _join(rank: Rank) -> None:
     placement = rank.placement
     store: dist.Store
@@ -129,58 +171,24 @@ def _join(rank: Rank) -> None:
         store = placement.cluster.rendezvous(rank.run)
     else:
         store = dist.FileStore(str(rank.scratch / "store"), rank.world_size)
-        os.environ.update(_as_under_torchrun(rank))
-    os.environ.update(_gpu_settings(rank))
-    if placement.gpus:
-        gpu = placement.gpu_index(rank.index)
-        torch.cuda.set_device(gpu)
-        assign_device(f"cuda:{gpu}")
-    else:
-        enable_fsdp_on_cpu(placement.ranks_per_node)
-    if placement.backend == "gloo":
+    os.environ.update(placement.environment(rank.index))  # A scenario's file may have changed it.
+    backend = placement.backend
+    if backend == "gloo":
         divide_after_summing()
+    elif not placement.nccl_alone:
+        backend = groups.NCCL_AND_GLOO
     make_repeatable()
     # Forks share their random state, which would hide replicas that are never synchronised.
-    random.seed(_SEED + rank.index)
-    np.random.seed(_SEED + rank.index)
-    torch.manual_seed(_SEED + rank.index)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if placement.backend == "nccl" else "gloo",
-        store=store,
-        rank=rank.index,
-        world_size=rank.world_size,
-        timeout=_NEVER,
-    )
-
-
-def _as_under_torchrun(rank: Rank) -> dict[str, str]:
-    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
-    return {
-        "RANK": str(rank.index),
-        "LOCAL_RANK": str(rank.index),
-        "WORLD_SIZE": str(rank.world_size),
-        "LOCAL_WORLD_SIZE": str(rank.world_size),
-        # Scripts read these; the group itself meets through a file, so no port can collide.
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "0",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
-
-
-def _gpu_settings(rank: Rank) -> dict[str, str]:
-    placement, cluster = rank.placement, rank.placement.cluster
-    environment = {
-        "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
-        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    }
+    _seed(_SEED + rank.index)
+    groups.join_default_group(backend, store, rank.index, rank.world_size)
     if placement.gpus:
-        environment["LOCAL_RANK"] = str(placement.gpu_index(rank.index))
-    neighbours = cluster.worker.local_world_size if cluster else rank.world_size
-    if placement.backend == "nccl" and len(placement.gpus) < neighbours:
-        # NCCL refuses two ranks on one GPU of one host.
-        environment["NCCL_HOSTID"] = f"shardcheck-rank-{rank.index}"
-    return environment
+        on_gpu.try_collective(placement.backend, rank.end)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def _beat(rank: Rank, parent: int) -> NoReturn:

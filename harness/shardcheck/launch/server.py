@@ -13,8 +13,7 @@ import pkgutil
 import signal
 import socket
 import sys
-import tempfile
-import traceback
+import threading
 from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection, wait
@@ -22,23 +21,32 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shardcheck.compat.patching import Function, patch
-from shardcheck.compat.versions import moved_api
-from shardcheck.errors import BadInput, InternalError
+from shardcheck.launch import driver
+from shardcheck.launch.forking import start_spare
 from shardcheck.launch.frames import is_users
-from shardcheck.launch.processes import end_job, exit_now
+from shardcheck.launch.isolation import answer
+from shardcheck.launch.processes import adopt_orphans, end_descendants, end_job, exit_now
 from shardcheck.launch.progress import current_job
-from shardcheck.launch.protocol import Answer, Progress, Request, imported_libraries
+from shardcheck.launch.protocol import Request, TouchedDriver
+from shardcheck.launch.scratch import scratch_folder
+
+_asked_to_stop = threading.Event()
 
 
 def serve(descriptor: int) -> NoReturn:
     control_socket = socket.socket(fileno=descriptor)
     control = Connection(os.dup(descriptor))
     caller = os.getppid()
+    adopt_orphans()
+    # A runner that cancels a job signals every process. The server cleans up before it goes.
+    signal.signal(signal.SIGTERM, lambda *_: _asked_to_stop.set())
     with contextlib.suppress(EOFError, OSError):
         while _await_message([control], caller):
             modules = control.recv()
             _, channels, _, _ = socket.recv_fds(control_socket, 1, 1)
-            _warm(modules)
+            if touched := _warm(modules):
+                control.send(touched)  # See [Note: Forks and the CUDA driver].
+                break
             _run_job(control, control_socket, channels[0], caller)
     exit_now()
 
@@ -46,12 +54,12 @@ def serve(descriptor: int) -> NoReturn:
 def _await_message(connections: list[Connection | int], caller: int) -> bool:
     # A fork of the caller may keep our socket open after the caller has died.
     while not wait(connections, timeout=0.5):
-        if os.getppid() != caller:
+        if os.getppid() != caller or _asked_to_stop.is_set():
             return False
     return True
 
 
-def _warm(modules: Iterable[str]) -> None:
+def _warm(modules: Iterable[str]) -> TouchedDriver | None:
     # Collections during imports find nothing, and would copy shared pages in every fork.
     gc.disable()
     for name in modules:
@@ -59,18 +67,21 @@ def _warm(modules: Iterable[str]) -> None:
             # A job that needs a broken module meets the error itself, and reports it.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
+            if driver.may_be_initialised():
+                return TouchedDriver(name)
     gc.freeze()
     gc.enable()
+    return None
 
 
 def _run_job(control: Connection, control_socket: socket.socket, channel: int, caller: int) -> None:
-    with tempfile.TemporaryDirectory(prefix="shardcheck-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         pid = os.fork()
         if pid == 0:
             os.setsid()
             control.close()
             control_socket.close()
-            _answer(Connection(channel), Path(scratch))
+            _answer(Connection(channel), scratch)
         os.close(channel)
         try:
             control.send((pid, scratch))
@@ -79,6 +90,7 @@ def _run_job(control: Connection, control_socket: socket.socket, channel: int, c
                 control.recv()
         finally:
             status = end_job(pid)
+            end_descendants()
     control.send(status)
 
 
@@ -86,18 +98,7 @@ def _answer(channel: Connection, scratch: Path) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         current_job.scratch = scratch
-        current_job.tell = lambda text: channel.send(Progress(text))
-        warm = set(sys.modules)
-        value: object = None
-        error: Exception | None = None
-        try:
-            value = _execute(channel.recv())
-        except (BadInput, InternalError) as raised:
-            error = raised
-        except Exception as raised:
-            error = moved_api(raised) or InternalError(traceback.format_exc())
-        imported = [name for name in imported_libraries() if name not in warm]
-        channel.send(Answer(value, error, (*imported, *current_job.imported)))
+        answer(lambda: _execute(channel.recv()), channel)
     finally:
         exit_now()
 
@@ -109,15 +110,9 @@ def _execute(request: Request) -> object:
     sys.path[:] = request.path
     importlib.invalidate_caches()
     patch(SourceFileLoader, "set_data", _cache_only_libraries)
+    start_spare()
     function = pkgutil.resolve_name(request.function)
-    try:
-        arguments = pickle.loads(request.arguments)
-    except Exception as error:
-        raise BadInput(
-            f"The scenario cannot be loaded in a new process: {type(error).__name__}: {error}.",
-            "make sure that the modules it uses can be imported, and do nothing when they are.",
-        ) from None
-    return function(*arguments)
+    return function(*pickle.loads(request.arguments).get())
 
 
 def _cache_only_libraries(

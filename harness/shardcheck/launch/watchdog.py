@@ -13,7 +13,7 @@ from pathlib import Path
 from shardcheck.errors import BadInput
 from shardcheck.launch.events import Collective, Ending, RankLog, Still, disagreement_at
 from shardcheck.launch.forks import Forks
-from shardcheck.launch.placement import Placement
+from shardcheck.launch.placement import Placement, UnusableGpus
 from shardcheck.launch.progress import current_job
 from shardcheck.launch.rank import BEAT, Imported, Task
 from shardcheck.launch.remote import RemoteForks, serve_rank_zero
@@ -21,6 +21,9 @@ from shardcheck.launch.torchrun import speaks_for_all
 
 _DEADLOCK_BEATS = 8
 _GRACE = 2.0
+# A rank that waits for its GPU inside a call that holds the GIL cannot send its beats.
+_SILENT_SECONDS = 5.0
+_GPU_FAILURES = ("bad-gpu", "no-cuda")
 _OUTPUT_KEPT = 1 << 18
 
 
@@ -30,6 +33,7 @@ class _Run:
         self.is_over = False
         self.has_conflict = False
         self._still: dict[int, Still] = {}
+        self._heard_at = [time.monotonic()] * world_size
         self._crashed_at: float | None = None
         self._interned: dict[Collective, Collective] = {}
 
@@ -39,6 +43,7 @@ class _Run:
             log.output = (log.output + event)[-_OUTPUT_KEPT:]
             return
         self._still.pop(rank, None)
+        self._heard_at[rank] = time.monotonic()
         match event:
             case Still():
                 self._still[rank] = event
@@ -78,7 +83,9 @@ class _Run:
 
     def is_blocked(self, rank: int, beats: int = _DEADLOCK_BEATS) -> bool:
         still = self._still.get(rank)
-        if still is None or still.beats < beats or still.on_link:
+        is_silent = time.monotonic() > self._heard_at[rank] + _SILENT_SECONDS
+        stands_still = is_silent or (still is not None and still.beats >= beats)
+        if not stands_still or (still and still.on_link):
             return False
         return any(
             disagreement_at(self.logs, calls[-1], len(calls) - 1)
@@ -108,11 +115,27 @@ def run_ranks(
     try:
         forks.start(tasks, placement, scratch)
         if cluster and not speaks_for_all():
-            return serve_rank_zero(forks, cluster, len(tasks))
-        logs = _watch(forks, [_Run(placement.world_size) for _ in tasks], timeout, on_event)
-        return logs
+            results = serve_rank_zero(forks, cluster, len(tasks))
+        else:
+            runs = [_Run(placement.world_size) for _ in tasks]
+            results = logs = _watch(forks, runs, timeout, on_event)
     finally:
         forks.finish(logs)
+    if failures := _gpu_failures(results):
+        # Under torchrun all workers must come to the same next choice, so no GPU is kept.
+        blames_all = cluster or any(ending.kind == "no-cuda" for _, ending in failures)
+        ids = () if blames_all else [placement.gpus[placement.gpu_index(r)] for r, _ in failures]
+        raise UnusableGpus(failures[0][1].error, ids)
+    return results
+
+
+def _gpu_failures(runs: Sequence[Sequence[RankLog]]) -> list[tuple[int, Ending]]:
+    failures = []
+    for logs in runs:
+        for rank, log in enumerate(logs):
+            if log.ending and log.ending.kind in _GPU_FAILURES:
+                failures.append((rank, log.ending))
+    return failures
 
 
 def _watch(
@@ -130,6 +153,9 @@ def _watch(
 
 
 def _conclude(runs: list[_Run], forks: Forks) -> None:
+    if _gpu_failures([run.logs for run in runs]):
+        for index in range(len(runs)):
+            _end(runs, index, forks, Ending("stopped"))
     for index, run in enumerate(runs):
         if not run.is_over and (ending := run.conclusion()):
             hung = ending.kind == "deadlock" and bool(run.running or run.has_conflict)

@@ -21,11 +21,11 @@ from shardcheck.compat.gpu_kernels import fuse_attention, use_gpu_defaults
 from shardcheck.compat.units import is_fsdp_module
 from shardcheck.errors import BadInput
 from shardcheck.launch.frames import current_user_line, describe_exception
+from shardcheck.launch.isolation import ForkFailed, in_fork
 from shardcheck.launch.progress import announce
 from shardcheck.options import require_count
 from shardcheck.plan.accountant import Accountant
 from shardcheck.plan.describe import short_dtypes
-from shardcheck.plan.isolation import ForkFailed, in_fork
 from shardcheck.plan.workload import loads_whole, pad, require_positions
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.layout import Layout
@@ -209,7 +209,6 @@ def _become_rank_zero(world_size: int, workload: Workload) -> None:
     per_node = math.gcd(world_size, _GPUS_PER_NODE) if world_size > _GPUS_PER_NODE else world_size
     os.environ.update(RANK="0", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(per_node))
-    os.environ.update(CUDA_VISIBLE_DEVICES="")
     enable_fsdp_on_cpu(per_node)
     fuse_attention()
     if not workload.cpu_kernels:

@@ -94,4 +94,4 @@ def _overridden(options: Options, chosen: dict[str, Any]) -> Options:
 def _has_gpu() -> bool:
     from shardcheck.launch.client import call
 
-    return bool(call("shardcheck.launch.placement:visible_gpus"))
+    return bool(call("shardcheck.launch.gpus:visible_gpus").ids)

@@ -24,7 +24,8 @@ def as_array(tensor: Tensor) -> Array:
         tensor = tensor.to_dense()
     if tensor.is_floating_point() and tensor.itemsize < 4:
         tensor = tensor.float()
-    return tensor.contiguous().numpy(force=True)
+    # `numpy(force=True)` would hold the GIL while it waits for the GPU, and so stop the beats.
+    return tensor.contiguous().cpu().numpy(force=True)
 
 
 def assign(tensor: Tensor, values: Array) -> None:

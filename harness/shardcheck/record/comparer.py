@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardcheck.compat.units import Region
+from shardcheck.launch.groups import cpu_group
 from shardcheck.record.arrays import Array, dot
 from shardcheck.record.buckets import bucketed
 from shardcheck.record.trace import Difference
@@ -25,7 +26,7 @@ class Comparer:
 
     def learn_regions(self, regions: Mapping[str, Region]) -> None:
         by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, regions)
+        dist.all_gather_object(by_rank, regions, group=cpu_group())
         self._regions.update(regions)
         for name, region in regions.items():
             earlier = by_rank[: dist.get_rank()]
@@ -39,8 +40,9 @@ class Comparer:
     ) -> "dict[str, Measure] | None":
         """The tensors that were seen whole. None if any rank has lost the other run."""
         rows = [self._measure_shard(name, theirs or {}, ours) for name in shapes]
-        totals = torch.tensor([(theirs is None, *_ABSENT[1:]), *rows], dtype=torch.float64)
-        dist.all_reduce(totals)
+        rows.insert(0, (theirs is None, *_ABSENT[1:]))
+        totals = torch.tensor(rows, dtype=torch.float64, device="cpu")
+        dist.all_reduce(totals, group=cpu_group())
         (lost, *_), *sums = totals.tolist()
         if lost:
             return None
@@ -92,7 +94,7 @@ class Comparer:
                     if (shard := theirs[name]) is not None and self._is_first_holder[name]:
                         part = self._regions[name].of(whole)
                         part[...] = shard.reshape(part.shape)
-                dist.all_reduce(flat)
+                dist.all_reduce(flat, group=cpu_group())
                 for name, whole in wholes.items():
                     adopt(name, whole)
 

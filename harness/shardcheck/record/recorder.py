@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 from shardcheck.compat.collectives import Call, calling_unit, watch_collectives
 from shardcheck.compat.hooks import listen
 from shardcheck.compat.units import dtype_name
-from shardcheck.compat.versions import moved_api
 from shardcheck.launch.device import device
 from shardcheck.launch.events import Collective, Ending
 from shardcheck.launch.frames import current_user_line
@@ -58,9 +57,8 @@ def _watching(
             try:
                 method(self, *args, **kwargs)
             except Exception as error:
-                self.rank.end(
-                    moved_api(error) or Ending("bug", repr(error), traceback.format_exc())
-                )
+                bug = Ending("bug", repr(error), traceback.format_exc())
+                self.rank.end(self.rank.fault_of_the_machine(error) or bug)
 
     return watch
 
@@ -188,6 +186,8 @@ class Recorder:
         self._backward_depth -= 1
         if self._backward_depth or not (completed and self._accumulates):
             return
+        for unit in self._inventory.units:
+            unit.wait_for_gradients()
         self._probes.after_backward()
         synced = self.replicas.after_backward() if self.replicas else self._synced_names()
         self._note_reached()
@@ -281,6 +281,7 @@ class Recorder:
         if self.replicas:
             for unit in self.replicas.units.values():
                 unit.restore_ties()
+                unit.move_to_storage_device()
         self._models.add(root)
         self._start(known)
 

@@ -15,6 +15,7 @@ from shardcheck.compat.autograd import copy_hooks, run_post_accumulate_hooks
 from shardcheck.compat.dtensor_looks import DTensorLooks
 from shardcheck.compat.hollow import HollowUnit, hollow_out_fsdp
 from shardcheck.compat.units import LocalParameter, put_in
+from shardcheck.launch.groups import cpu_group, group_for
 from shardcheck.record.arrays import as_array, norm
 from shardcheck.record.buckets import bucketed
 from shardcheck.record.inventory import Inventory
@@ -25,7 +26,7 @@ class Replica:
     parameter: LocalParameter
     unit: HollowUnit | None
     copy: nn.Parameter | None = None
-    """What forward and backward use in mixed precision."""
+    """What forward and backward use, in mixed precision or under CPU offload."""
     displaced: nn.Parameter | None = None
     """The master, while the copy stands in its place."""
     earlier: Tensor | None = None
@@ -54,17 +55,22 @@ class Replica:
     def reduce_dtype(self) -> torch.dtype:
         return self._dtype_or_own(self._reduce_dtype)
 
+    @property
+    def compute_device(self) -> torch.device:
+        return self.unit.shell.compute_device if self.unit else self.master.device
+
     def _dtype_or_own(self, name: str | None) -> torch.dtype:
         own = self.master.dtype
         return getattr(torch, name) if name and own.is_floating_point else own
 
     def gather(self) -> None:
         master = self.master
-        if self.displaced is not None or self.compute_dtype == master.dtype:
+        dtype, device = self.compute_dtype, self.compute_device
+        if self.displaced is not None or (dtype, device) == (master.dtype, master.device):
             return
         if self.copy is None or self.copy.requires_grad != master.requires_grad:
             with torch.inference_mode(False):
-                empty = torch.empty_like(master, dtype=self.compute_dtype)
+                empty = torch.empty_like(master, dtype=dtype, device=device)
                 self.copy = nn.Parameter(empty, master.requires_grad)
             copy_hooks(master, self.copy)
         self.copy.data.copy_(master.detach())
@@ -81,10 +87,11 @@ class Replica:
 
     def collect(self) -> None:
         """Move what backward has just computed to `pending`."""
+        # Between synchronisations FSDP1 accumulates as it computes, FSDP2 as it reduces.
+        dtype = self.compute_dtype if self.is_fsdp1 else self.reduce_dtype
         for tensor in (self.copy, self.master):
             if tensor is not None and (gradient := tensor.grad) is not None:
-                # Between synchronisations FSDP1 accumulates as it computes, FSDP2 as it reduces.
-                gradient = gradient.to(self.compute_dtype if self.is_fsdp1 else self.reduce_dtype)
+                gradient = gradient.to(self.compute_device, dtype)
                 self.pending_norm += norm(as_array(gradient))
                 self.pending = gradient if self.pending is None else self.pending + gradient
                 tensor.grad = None
@@ -93,11 +100,11 @@ class Replica:
     def take_pending(self) -> Tensor:
         gradient = torch.zeros_like(self.master) if self.pending is None else self.pending
         self.pending, self.pending_norm = None, 0.0
-        return gradient.to_dense().to(self.reduce_dtype).reshape(-1)
+        return gradient.to_dense().to(self.compute_device, self.reduce_dtype).reshape(-1)
 
     def accumulate(self, averaged: Tensor) -> None:
         master = self.master
-        averaged = averaged.view(master.shape).to(master.dtype)
+        averaged = averaged.view(master.shape).to(master.device, master.dtype)
         master.grad = averaged if master.grad is None else master.grad.add_(averaged)
         if self.copy is not None:
             run_post_accumulate_hooks(master)
@@ -179,7 +186,7 @@ class Replicas:
         replicas = [self.by_name[name] for name in names]
         rows = [(replica.pending is not None, replica.pending_norm) for replica in replicas]
         totals = torch.tensor(rows, dtype=torch.float64, device="cpu")
-        dist.all_reduce(totals)
+        dist.all_reduce(totals, group=cpu_group())
         divisor = self._divisor()
         groups: dict[tuple[object, ...], list[Replica]] = defaultdict(list)
         for name, replica, (holders, norms) in zip(names, replicas, totals.tolist(), strict=True):
@@ -188,7 +195,7 @@ class Replicas:
                 if holders < dist.get_world_size():
                     self.uneven.add(name)
                 replica.summands = norms / divisor
-                key = replica.reduce_dtype, replica.is_fsdp1, replica.master.device
+                key = replica.reduce_dtype, replica.is_fsdp1, replica.compute_device
                 groups[key].append(replica)
         for group in groups.values():
             for bucket in bucketed(group, lambda replica: replica.master.numel()):
@@ -211,7 +218,7 @@ def _all_reduce(bucket: list[Replica], divisor: float) -> None:
     if bucket[0].is_fsdp1 or flat.dtype == torch.float16:
         while divisor % before == 0 and divisor / before > before:
             before *= 2
-    dist.all_reduce(flat.div_(before))
+    dist.all_reduce(flat.div_(before), group=group_for(flat))
     parts = flat.div_(divisor / before).split([replica.master.numel() for replica in bucket])
     for replica, averaged in zip(bucket, parts, strict=True):
         replica.accumulate(averaged)

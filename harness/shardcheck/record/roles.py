@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from shardcheck.launch.groups import group_for
 from shardcheck.launch.link import Link
 from shardcheck.record import tolerance
 from shardcheck.record.arrays import Array, as_array, assign, digest, norm
@@ -87,7 +88,8 @@ class PlainLeader(Leader):
 
     def start(self, moment: Moment) -> None:
         for name in moment.names:
-            torch.distributed.broadcast(moment.inventory.parameters[name].weight(), src=0)
+            weight = moment.inventory.parameters[name].weight()
+            torch.distributed.broadcast(weight, src=0, group=group_for(weight))
         super().start(moment)
 
 

@@ -33,7 +33,13 @@ def check_script(command: Command, options: Options) -> Report:
     ranks = options.world_size or (config.world_size if config else RANKS)
     program = ScriptProgram(command, options.steps or DEFAULT_STEPS, config)
     try:
-        report = check_program(program, options, title=command.script.name, world_size=ranks)
+        report = check_program(
+            program,
+            options,
+            title=command.script.name,
+            world_size=ranks,
+            gpu_ids=config.gpu_ids if config else (),
+        )
     except OtherWorldSize as spawned:
         if options.world_size:
             raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -72,6 +73,12 @@ class LaunchConfig:
     @property
     def shape(self) -> Shape:
         return shape_of(self.settings)
+
+    @property
+    def gpu_ids(self) -> tuple[str, ...]:
+        """Empty for `all`. The launcher puts them into CUDA_VISIBLE_DEVICES."""
+        written = str(self.data.get("gpu_ids"))
+        return () if written in ("all", "None") else tuple(re.findall(r"[\w-]+", written))
 
     @property
     def ranks_per_node(self) -> int:

@@ -108,6 +108,7 @@ def _through(scenario: Scenario, config: LaunchConfig, paths: sizing.Paths | Non
             notes=(*origin.notes, *config.notes),
             findings=(*origin.findings, *config.findings),
             checks=(*origin.checks, "config"),
+            gpu_ids=config.gpu_ids,
         ),
     )
 

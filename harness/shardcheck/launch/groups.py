@@ -1,0 +1,49 @@
+"""A rank's default process group, and the group that carries shardcheck's own CPU tensors."""
+
+import functools
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
+# The watchdog ends a run; the backend's own timeout must never come first.
+_NEVER = timedelta(days=7)
+# A script's rank rebinds these functions in every module, but not inside a partial.
+_init = functools.partial(dist.init_process_group, timeout=_NEVER)
+_destroy = functools.partial(dist.destroy_process_group)
+
+_store: dist.Store | None = None
+_cpu_group: dist.ProcessGroup | None = None
+
+
+def join_default_group(backend: str, store: dist.Store, rank: int, world_size: int) -> None:
+    global _store
+    _store = store
+    _init(backend, store=store, rank=rank, world_size=world_size)
+    if "gloo" not in backend:
+        open_cpu_group()
+
+
+def open_cpu_group() -> None:
+    global _cpu_group
+    _cpu_group = dist.new_group(backend="gloo", timeout=_NEVER)
+
+
+def remake_default_group(backend: str) -> None:
+    """Every rank must call this, before the program has a group of its own."""
+    global _cpu_group
+    assert _store is not None
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    _destroy()
+    _cpu_group = None
+    join_default_group(backend, dist.PrefixStore("remade", _store), rank, world_size)
+
+
+def cpu_group() -> dist.ProcessGroup | None:
+    """All ranks, for CPU tensors and objects. None is the default group."""
+    return _cpu_group
+
+
+def group_for(tensor: torch.Tensor) -> dist.ProcessGroup | None:
+    return _cpu_group if tensor.is_cpu else None

@@ -1,0 +1,83 @@
+"""Runs a function in a fork that is thrown away, with whatever it has patched."""
+
+import functools
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+from shardcheck.compat.versions import moved_api
+from shardcheck.errors import BadInput, InternalError
+from shardcheck.launch.forking import fork
+from shardcheck.launch.pickling import Deferred
+from shardcheck.launch.processes import kill_tree
+from shardcheck.launch.progress import announce, current_job
+from shardcheck.launch.protocol import Answer, Progress, imported_libraries
+
+T = TypeVar("T")
+
+
+class ForkFailed(Exception):
+    """It died or ran out of time."""
+
+
+def in_fork(function: Callable[[], T], timeout: float, *, on_gpu: bool = False) -> T:
+    """The fork sees the machine's GPUs only with `on_gpu`."""
+    ours, theirs = Pipe()
+    pid = fork(
+        functools.partial(_answer_deferred, Deferred(function)),
+        [theirs.fileno()],
+        environment={} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""},
+        on_gpu=on_gpu,
+    )
+    theirs.close()
+    try:
+        reply = _listen(ours, timeout)
+    finally:
+        ours.close()
+        kill_tree(pid)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if reply is None:
+        raise ForkFailed(f"its process ended with status {status}")
+    if reply.error:
+        raise reply.error
+    current_job.imported.update(dict.fromkeys(reply.imported))
+    value: T = reply.value  # type: ignore[assignment]
+    return value
+
+
+def _listen(channel: Connection, timeout: float) -> Answer | None:
+    deadline = time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0:
+        if channel.poll(min(left, 60)):
+            try:
+                message: Answer | Progress = channel.recv()
+            except EOFError:
+                return None
+            if isinstance(message, Answer):
+                return message
+            announce(message.text)
+    raise ForkFailed(f"it had not finished at the timeout of {timeout:g} s")
+
+
+def _answer_deferred(function: Deferred[Callable[[], Any]], descriptor: int) -> None:
+    answer(lambda: function.get()(), Connection(descriptor))
+
+
+def answer(function: Callable[[], object], channel: Connection) -> None:
+    """Calls `function` in this fork, and sends its progress and its result to the parent."""
+    current_job.tell = lambda text: channel.send(Progress(text))
+    inherited = set(sys.modules)
+    value: object = None
+    error: Exception | None = None
+    try:
+        value = function()
+    except (BadInput, InternalError) as raised:
+        error = raised
+    except Exception as raised:
+        error = moved_api(raised) or InternalError(traceback.format_exc())
+    imported = [name for name in imported_libraries() if name not in inherited]
+    channel.send(Answer(value, error, (*imported, *current_job.imported)))
