@@ -20,6 +20,13 @@ class InternalError(RuntimeError):
     """A bug in shardcheck. The command line exits 4."""
 
 
+def reason_of(error: BaseException) -> str:
+    """A library's error on one line. Some, such as MemoryError, come without any words."""
+    if words := " ".join(str(error).split()):
+        return words
+    return "it ran out of memory." if isinstance(error, MemoryError) else f"it raised {error!r}."
+
+
 def closest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` most likely misspells."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}

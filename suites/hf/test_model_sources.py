@@ -4,12 +4,13 @@ import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
 
 from shardcheck import BadInput
-from shardcheck.hf import hub
+from shardcheck.hf import hub, source
 from shardcheck.hf.source import load_config
 
 LLAMA = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9}
@@ -161,3 +162,37 @@ def test_an_override_reaches_what_derives_from_it():
     assert load_config("gpt2", hidden_size=96).n_embd == 96
     with pytest.raises(BadInput, match="did you mean hidden_size"):
         load_config("llama", hiden_size=96)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"num_labels": 2_000_000_000}, "num_labels is 2,000,000,000"),
+        ({"num_labels": 2e9}, "num_labels is 2,000,000,000"),
+        ({"text_config": {"num_labels": 2_000_000_000}}, "text_config.num_labels is 2,"),
+    ],
+    ids=["whole", "float", "nested"],
+)
+def test_too_many_labels_are_refused_before_a_config_is_built(
+    tmp_path, monkeypatch, settings, cause
+):
+    monkeypatch.setattr(source, "AutoConfig", None)  # It would fill the memory with labels.
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", **settings}))
+    message = f"{cause}.*\nFix: .*at most 1,000,000"
+    with pytest.raises(BadInput, match=message):
+        load_config(str(tmp_path))
+    with pytest.raises(BadInput, match=message):
+        load_config("llava", **settings)
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"), [(MemoryError(), "out of memory"), (AssertionError(), "AssertionError")]
+)
+def test_an_error_without_words_still_gives_a_reason(monkeypatch, error, reason):
+    monkeypatch.setattr(source.AutoConfig, "for_model", Mock(side_effect=error))
+    with pytest.raises(BadInput, match=reason):
+        load_config("llama")
+
+
+def test_a_label_is_not_taken_for_a_count_of_layers():
+    assert load_config("bert", label2id={"depth": 5000}).label2id == {"depth": 5000}

@@ -111,3 +111,9 @@ def test_an_unusable_file_exits_2_says_why_and_stays(cli, path, text, said, upda
 def test_a_folder_is_no_baseline(tmp_path):
     with pytest.raises(BadInput, match="not a file"):
         read(tmp_path)
+
+
+def test_a_huge_file_is_called_too_large_and_not_damaged(path):
+    path.write_text(" " * 20_000_000 + TEXT)
+    with pytest.raises(BadInput, match=r"too large.*16 MiB"):
+        read(path)

@@ -10,6 +10,7 @@ import pytest
 from fixtures.scripts import FOLDER
 from fixtures.scripts.trees import snapshot
 from shardcheck import BadInput, api, verify_script
+from shardcheck.script.source import find_script
 
 slow = pytest.mark.slow
 
@@ -135,3 +136,19 @@ def test_bad_input_exits_2(cli, project, arguments, words):
     assert result.exit_code == 2
     assert words in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("script", ["deep.py", "train.py"])
+@pytest.mark.parametrize("value", ["-" * 100_000 + "1", "1" + "+1" * 100_000], ids=["signs", "sum"])
+def test_code_too_deep_for_the_parser_exits_2(cli, project, script, value):
+    (project / "deep.py").write_text(f"x = {value}")
+    (project / "train.py").write_text("import deep")
+    result = cli("run", script)
+
+    assert result.exit_code == 2
+    assert "deep.py is nested too deeply" in result.stderr
+
+
+def test_a_long_sum_that_python_accepts_is_not_refused(project):
+    (project / "train.py").write_text("import torch\nx = 1" + "+1" * 1500)
+    assert find_script("train.py").imports == {"torch"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils import logging
 
-from shardcheck.errors import BadInput
+from shardcheck.errors import BadInput, reason_of
 from shardcheck.hf import sizing, units
 from shardcheck.hf.architecture import Architecture, for_training
 from shardcheck.hf.lora import require_peft
@@ -79,7 +79,7 @@ def _refusing(architecture: Architecture) -> Iterator[None]:
     except BadInput:
         raise
     except ImportError as error:
-        cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        cause = reason_of(error).partition(". ")[0].rstrip(".")
         raise BadInput(f"{cause}.", "install what it needs, and run again.") from error
     except Exception as error:
         raise cannot_shrink(architecture.config, error) from error

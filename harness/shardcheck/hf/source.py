@@ -2,21 +2,24 @@
 
 import copy
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from shardcheck.errors import BadInput, closest
+from shardcheck.errors import BadInput, closest, reason_of
 from shardcheck.hf.defaults import MISSING_DEFAULTS
 from shardcheck.hf.hub import CONFIG_FILE, fetch_config
 from shardcheck.hf.shrink.layers import COUNTS
-from shardcheck.options import require_count
 
 MOST_LAYERS = 1000
+MOST_LABELS = 1_000_000
 LARGEST_FILE = 16 * 2**20
 """In bytes. A config with 20,000 labels takes about one megabyte."""
+
+_MOST = {"num_labels": MOST_LABELS, **dict.fromkeys(COUNTS, MOST_LAYERS)}
 
 
 def load_config(
@@ -27,7 +30,7 @@ def load_config(
     except OSError as error:
         raise BadInput(f"{model} cannot be read: {error.strerror}.", "check the path.") from error
     settings = _read(file) if file else {"model_type": model, **MISSING_DEFAULTS.get(model, {})}
-    _require_few_layers(settings | overrides)
+    _require_small_counts(settings | overrides)
     try:
         if trust_remote_code and file and "AutoConfig" in (settings.get("auto_map") or ()):
             source = file.parent if _path(model).exists() else model
@@ -43,7 +46,7 @@ def load_config(
     except Exception as error:  # each config class validates in its own way
         what = f"the config of {model}" if file or overrides else f"a default {model} config"
         raise BadInput(
-            f"transformers cannot make {what}: {' '.join(str(error).split())[:400]}",
+            f"transformers cannot make {what}: {reason_of(error)[:400]}",
             "correct the config." if file or overrides else "give a hub id or a folder instead.",
         ) from error
 
@@ -109,14 +112,16 @@ def _with_infinities(value: dict[str, Any]) -> Any:
     return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
 
 
-def _require_few_layers(settings: dict[str, Any]) -> None:
-    """Configs make lists as long as their number of layers."""
-    for name in COUNTS:
-        if isinstance(count := settings.get(name), int) and count > 0:
-            require_count("layers", count, MOST_LAYERS)
-    for part in settings.values():
-        if isinstance(part, dict):
-            _require_few_layers(part)
+def _require_small_counts(settings: dict[str, Any], prefix: str = "") -> None:
+    """Configs make an entry for each layer and each label, before they validate anything."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and name != "label2id":  # A label may be called "depth".
+            _require_small_counts(value, f"{prefix}{name}.")
+        elif isinstance(value, int | float) and value > _MOST.get(name, math.inf):
+            raise BadInput(
+                f"The model's {prefix}{name} is {value:,}, which is more than a check builds.",
+                f"set it to at most {_MOST[name]:,}.",
+            )
 
 
 def _require_known_type(model: str, settings: dict[str, Any]) -> None:

@@ -68,11 +68,16 @@ def read(path: Path) -> Baseline | None:
         if not path.is_file():
             raise BadInput(f"The baseline {path} is not a file.", "give the path of a file.")
         with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE)
+            data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise BadInput(
             f"The baseline {path} cannot be read: {error.strerror}.", "check its permissions."
         ) from None
+    if len(data) > _LARGEST_FILE:
+        raise BadInput(
+            f"The baseline {path} is too large: a baseline has at most {_LARGEST_FILE >> 20} MiB.",
+            "check that the path names a baseline; if so, delete it and record it again.",
+        )
     try:
         return _parse(data.decode(json.detect_encoding(data)), path)
     except BadInput:

@@ -1,7 +1,6 @@
 """The script that a user names, checked without running any of it."""
 
 import ast
-import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,10 @@ from pathlib import Path
 from shardcheck.errors import BadInput, closest
 
 _SPAWNERS = frozenset({"spawn", "start_processes"})
+
+
+class _TooDeep(BadInput):
+    """Python's parser gave up on a file."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,15 @@ def _find_module(name: str) -> tuple[str, Path]:
 
 def _parse(file: Path, name: str) -> ast.Module:
     try:
-        tree = ast.parse(file.read_bytes(), name)
-        compile(tree, name, "exec", dont_inherit=True)
+        source = file.read_bytes()
+        # From the source, as Python does it: compiling a tree allows less depth.
+        compile(source, name, "exec", dont_inherit=True)
+        return ast.parse(source, name)
+    except (RecursionError, MemoryError):
+        raise _TooDeep(
+            f"{name} is nested too deeply, or is too large, for Python to parse.",
+            "split its longest expression or chain of `elif` into several statements.",
+        ) from None
     except OSError as error:
         raise BadInput(f"{name} cannot be read: {error.strerror}.", "check its access.") from None
     except (SyntaxError, ValueError) as error:
@@ -81,7 +91,6 @@ def _parse(file: Path, name: str) -> ast.Module:
             f"{name}{f':{line}' if line else ''} has a syntax error: {error.args[0]}.",
             "correct it. shardcheck runs Python scripts, not the shell scripts that launch them.",
         ) from None
-    return tree
 
 
 def _called_name(call: ast.Call) -> str | None:
@@ -100,9 +109,12 @@ def _read_all(file: Path, tree: ast.Module, folder: Path) -> tuple[list[ast.Modu
                 foreign.add(name)
             for other in files - seen:
                 seen.add(other)
-                # It may never be imported; if it is, the run says what is wrong.
-                with contextlib.suppress(BadInput):
+                try:
                     pending.append((other, _parse(other, other.name)))
+                except _TooDeep:
+                    raise  # The run would show a bare MemoryError, which names no file.
+                except BadInput:
+                    continue  # It may never be imported; if it is, the run says what is wrong.
     return [parsed for _, parsed in pending], foreign
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from transformers import PreTrainedConfig
 
 from shardcheck.compat.hf_models import plain_kernels
-from shardcheck.errors import BadInput
+from shardcheck.errors import BadInput, reason_of
 from shardcheck.hf.shrink import exceptions, inputs, layers, sizes
 from shardcheck.hf.shrink.rules import Settings
 
@@ -35,7 +35,7 @@ def shrink_config(config: Config, *, keep_inputs: bool = False) -> Config:
 
 def cannot_shrink(config: PreTrainedConfig, reason: object) -> BadInput:
     if isinstance(reason, Exception):
-        reason = f"{type(reason).__name__}: {' '.join(str(reason).split())[:300]}"
+        reason = f"{type(reason).__name__}: {reason_of(reason)[:300]}"
     return BadInput(
         f"This {config.model_type} model cannot be shrunk, so nothing was checked. {reason}",
         "build a small one yourself in a Scenario, and verify that as FILE.py:NAME.",
