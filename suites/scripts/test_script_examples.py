@@ -112,3 +112,66 @@ def test_a_model_that_is_too_large_is_refused_before_it_loads(cli, huge_model):
 def test_so_is_one_that_the_script_builds_itself():
     with pytest.raises(BadInput, match="too large"):
         verify_script(FOLDER / "doubtful.py", ["too_large"])
+
+
+def check_trainer(model, fsdp_config, arguments):
+    """Checks a Trainer script that builds its `TrainingArguments` with the code `arguments`."""
+    Path("fsdp.json").write_text(json.dumps(fsdp_config))
+    Path("train.py").write_text(
+        "import torch\n"
+        "from dataclasses import replace\n"
+        "from transformers import AutoModelForCausalLM, Trainer, TrainingArguments\n"
+        f"arguments = {arguments}\n"
+        f"model = AutoModelForCausalLM.from_pretrained({model!r}, dtype=torch.float32)\n"
+        "data = [{'input_ids': row, 'labels': row} for row in torch.arange(512).view(64, 8)]\n"
+        "trainer = Trainer(model, arguments, train_dataset=data)\n"
+        "print('reshards:', bool(trainer.accelerator.state.fsdp_plugin.reshard_after_forward))\n"
+        "trainer.train()\n"
+    )
+    return verify_script("train.py", config="fsdp.json", shrink=True, steps=1, device="cpu")
+
+
+def test_an_fsdp_argument_that_trainer_rejects_with_the_file_is_refused(huge_model):
+    arguments = "TrainingArguments(fsdp='hybrid_shard auto_wrap offload')"
+    with pytest.raises(BadInput, match=r"fsdp='hybrid_shard.*fsdp\.json.*only .* FSDP1"):
+        check_trainer(huge_model, {"version": 2}, arguments)
+
+
+@pytest.mark.parametrize(
+    ("fsdp_config", "arguments", "reshards", "said"),
+    [
+        ({}, "replace(TrainingArguments(fsdp='shard_grad_op offload'))", False, "offload=true"),
+        pytest.param(
+            {}, "TrainingArguments(fsdp=['shard_grad_op'], bf16=True)", False, "bf16", marks=slow
+        ),
+        pytest.param(
+            {"reshard_after_forward": True},
+            "TrainingArguments(fsdp='shard_grad_op', fsdp_config={'cpu_offload': True})",
+            True,
+            "replaced the script's own fsdp_config",
+            marks=slow,
+        ),
+        pytest.param({}, "TrainingArguments()", True, "A real run needs fsdp=True", marks=slow),
+    ],
+    ids=["copied string", "list", "the file wins", "absent"],
+)
+def test_the_scripts_fsdp_argument_counts_and_the_notes_say_what_ran(
+    huge_model, fsdp_config, arguments, reshards, said
+):
+    report = check_trainer(huge_model, {"version": 2, **fsdp_config}, arguments)
+
+    assert report.ok, str(report)
+    assert f"reshards: {reshards}" in report.output
+    [reading] = [note for note in report.notes if note.startswith("Trainer reads")]
+    assert f"reshard_after_forward={str(reshards).lower()}" in reading
+    assert any(said in note for note in report.notes)
+
+
+@slow
+def test_trainers_settings_are_said_to_override_an_accelerate_config(huge_model):
+    pytest.importorskip("peft")
+    script, args = EXAMPLES / "trainer_lora.py", ["--model", huge_model]
+    report = verify_script(script, args, config=CONFIG, shrink=True, steps=3)
+
+    assert report.ok, str(report)
+    assert any("override those that accelerate reads" in note for note in report.notes)

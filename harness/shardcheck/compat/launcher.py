@@ -54,11 +54,11 @@ def launcher_environment(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name.startswith(_PREFIXES)}
 
 
-def trainer_plugin_arguments(fsdp_config: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What `TrainingArguments(fsdp=True, fsdp_config=...)` gives the plugin; None under XLA."""
+def trainer_plugin_arguments(fsdp_config: Mapping[str, Any], fsdp: object) -> dict[str, Any] | None:
+    """What `TrainingArguments(fsdp=..., fsdp_config=...)` gives the plugin; None under XLA."""
     # Its constructor would also set up devices and process groups.
     arguments: Any = object.__new__(TrainingArguments)
-    arguments.fsdp, arguments.fsdp_config = True, copy.deepcopy(dict(fsdp_config))
+    arguments.fsdp, arguments.fsdp_config = fsdp, copy.deepcopy(dict(fsdp_config))
     with _isolated({}):
         result: dict[str, Any] | None = arguments._process_fsdp_args()
     return result

@@ -45,7 +45,9 @@ def check_script(command: Command, options: Options) -> Report:
             raise
         return check_script(command, replace(options, world_size=spawned.ranks))
     if config:
-        report = replace(report, notes=(*report.notes, *config.notes))
+        # Trainer's settings also depend on the script's arguments, so the ranks have noted them.
+        notes = config.file_notes if config.kind == "trainer" else config.notes
+        report = replace(report, notes=(*report.notes, *notes))
         report = report.with_check("config", config.findings)
     return replace(report, notes=(*report.notes, *_hints(command, report)))
 

@@ -51,7 +51,7 @@ class ScriptProgram:
         switch_off_uploads(script.folder)
         _watch_models(self.command.shrink, recorder.rank, note)
         _adapt_to_device(note, share_files)
-        self._imitate_launcher(recorder.rank)
+        self._imitate_launcher(recorder.rank, note)
         repeat_entropy(recorder.rank.index)
         announce_draws(recorder.loading_data)
         if not recorder.is_reference:
@@ -66,13 +66,13 @@ class ScriptProgram:
         spawn_in_place(share_files, become_child, recorder.rank.end)
         run_as_main(script, self.command.arguments)
 
-    def _imitate_launcher(self, rank: Rank) -> None:
+    def _imitate_launcher(self, rank: Rank, note: Note) -> None:
         elastic = {"GROUP_RANK": "0", "ROLE_RANK": str(rank.index), "TORCHELASTIC_RUN_ID": "none"}
         os.environ.update({**elastic, **os.environ})
         if self.config:
             from shardcheck.script.config import launch_with
 
-            launch_with(self.config, rank.end)
+            launch_with(self.config, note, rank.end)
 
 
 def _protect_files(script: Script, rank: Rank) -> Callable[[], None]:

@@ -49,7 +49,7 @@ def _explain(kind: Kind, data: Data, settings: Settings, key: Key) -> tuple[str,
         why = f"The wrap policy is {settings.wrap_policy}."
         return why, f"set {prefix}auto_wrap_policy to {_NEEDS_POLICY[name]}, or remove it."
     if name in ("sharding_strategy", "reshard_after_forward") or "mesh" in name:
-        why = f"The run uses FSDP{settings.version} with {settings.strategy}."
+        why = f"The config gives FSDP{settings.version} with {settings.strategy}."
         return why, _strategy_fix(kind, settings, f"{value_at(data, key)} {name}")
     if prefix + name in known or key[-1] in known:
         if _other_version_reads(kind, settings, key):

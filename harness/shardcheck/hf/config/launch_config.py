@@ -66,6 +66,8 @@ class LaunchConfig:
     """The effective settings, and what was scaled down or left out."""
     full_size_notes: tuple[str, ...]
     """Those that still hold on the config's own number of ranks."""
+    file_notes: tuple[str, ...]
+    """Those that still hold when a script adds settings of its own."""
     findings: tuple[Finding, ...]
     classes_at: Location | None
     """The line that names the classes to wrap, unless a flag does."""

@@ -70,6 +70,7 @@ def read_config(
         world_size=ranks,
         notes=(*read_as, *notes.scaling(settings, ranks), *limits, *notes.needing_gpus(settings)),
         full_size_notes=(*read_as, *limits),
+        file_notes=limits,
         findings=tuple(findings),
         classes_at=None if classes else _classes_at(document),
     )

@@ -68,8 +68,8 @@ def accelerate_settings(config: Data) -> Settings:
     )
 
 
-def trainer_settings(fsdp_config: Data) -> Settings:
-    arguments = launcher.trainer_plugin_arguments(fsdp_config)
+def trainer_settings(fsdp_config: Data, fsdp: object = True) -> Settings:
+    arguments = launcher.trainer_plugin_arguments(fsdp_config, fsdp)
     if arguments is None:
         raise ValueError("it selects XLA's own FSDP, which shardcheck cannot check")
     return _plugin_settings(launcher.fsdp_plugin({}, arguments))
