@@ -110,3 +110,55 @@ def test_the_kernel_refuses_what_a_child_program_would_change(tmp_path, real):
 
     assert "Permission denied" in result.stderr
     assert (tmp_path / "own" / "allowed").exists()
+
+
+def run_covered(tmp_path, real, name, code):
+    """Runs `code` under an overlay, with `name` open for reading as `fd`."""
+    start = (
+        "import os, sys; from pathlib import Path\n"
+        "from shardcheck.script.files.overlay import Overlay\n"
+        "from shardcheck.script.files.redirect import redirect_files\n"
+        "own, name = Path(sys.argv[1]), sys.argv[2]\n"
+        "redirect_files(Overlay(own / 'layer', own, is_shared=lambda place: False))\n"
+        "fd = os.open(name, os.O_RDONLY)\n"
+    )
+    command = [sys.executable, "-c", start + code, tmp_path / "own", name]
+    result = subprocess.run(command, cwd=real, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+@pytest.mark.parametrize("name", ["a", "out"])
+def test_a_descriptor_that_reads_a_real_file_does_not_change_it(tmp_path, real, name):
+    # Any change to a file's mode, owner, times or attributes moves this time.
+    changed = (real / name).stat().st_ctime_ns
+    code = (
+        "os.fchmod(fd, 0o700); os.chmod(fd, 0o750); os.utime(fd, (1, 2))\n"
+        "os.fchown(fd, os.getuid(), -1); os.chown(fd, os.getuid(), -1)\n"
+        "print(oct(os.stat('a').st_mode), os.stat('a').st_mtime)"
+    )
+    seen = run_covered(tmp_path, real, name, code)
+
+    assert (real / name).stat().st_ctime_ns == changed
+    assert (seen == ["0o100750", "2.0"]) == (name == "a")
+
+
+@pytest.mark.parametrize("name", ["a", "out"])
+def test_nor_its_extended_attributes(tmp_path, real, name):
+    try:
+        os.setxattr(real / name, "user.kept", b"1")
+    except (AttributeError, OSError):
+        pytest.skip("needs extended attributes")
+    code = "os.setxattr(fd, 'user.new', b'2'); os.removexattr(fd, 'user.kept')"
+    run_covered(tmp_path, real, name, code)
+
+    assert [each for each in os.listxattr(real / name) if "user." in each] == ["user.kept"]
+
+
+def test_a_descriptor_does_not_change_the_file_that_took_its_name(tmp_path, real):
+    code = (
+        "os.remove(name); new = os.open(name, os.O_WRONLY | os.O_CREAT)\n"
+        "os.fchmod(new, 0o640); os.fchmod(fd, 0o700); os.fchmod(os.pipe()[0], 0o600)\n"
+        "print(oct(os.stat(name).st_mode))"
+    )
+    assert run_covered(tmp_path, real, "a", code) == ["0o100640"]

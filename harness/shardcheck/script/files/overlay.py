@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shardcheck.script.files.view import AnyPath, Place, View, is_under, os_error
+from shardcheck.script.files.view import AnyPath, Place, View, is_under, os_error, path_of
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHUNK_BYTES = 1 << 20
@@ -44,6 +44,28 @@ class Overlay:
         """Where to change the file at `path`, which holds what it held."""
         with self._exclusive():
             return self._writable(self.view.find(path, dir_fd, follow), keep=True)
+
+    def for_editing_open(self, descriptor: int) -> int | str | None:
+        """Where to change an open file's mode, owner, times or attributes.
+
+        None for a real file that the run has since deleted or moved: its path now names another.
+        """
+        if not self._reads_real_file(descriptor):
+            return descriptor
+        with self._exclusive():
+            try:
+                place = self.view.find(path_of(descriptor), follow=False)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            return self._writable(place, keep=True) if place.real_mode else None
+
+    def _reads_real_file(self, descriptor: int) -> bool:
+        # `open` has already sent a descriptor that can write to where changes belong.
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+            return False
+        status = posix.fstat(descriptor)
+        has_path = status.st_nlink and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR)
+        return bool(has_path) and not is_under(path_of(descriptor), self._own)
 
     def for_saving(self, path: AnyPath) -> str:
         """Where to save a model. Not even a download cache is shared for that."""
@@ -151,6 +173,7 @@ class Overlay:
                 with open(place.path, "rb", opener=posix.open) as real:
                     while chunk := real.read(_CHUNK_BYTES):
                         copy.write(chunk)
+        _copy_attributes(place.path, partial)
         status = posix.stat(place.path)
         posix.chmod(partial, stat.S_IMODE(status.st_mode))
         posix.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
@@ -161,6 +184,7 @@ class Overlay:
             self._mirror(folder.parent)
             with suppress(FileExistsError):
                 posix.mkdir(folder.copy)
+                _copy_attributes(folder.path, folder.copy)
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -178,6 +202,16 @@ class Overlay:
             fcntl.flock(lock, fcntl.LOCK_UN)
             posix.close(lock)
             self._thread.holds_lock = False
+
+
+def _copy_attributes(real: str, copy: str) -> None:
+    """The user's extended attributes, where the system and both file systems have them."""
+    if not hasattr(posix, "listxattr"):
+        return
+    with suppress(OSError):
+        for name in posix.listxattr(real):
+            if name.startswith("user."):
+                posix.setxattr(copy, name, posix.getxattr(real, name))
 
 
 def _is_special(place: Place) -> bool:

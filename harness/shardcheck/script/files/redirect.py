@@ -41,6 +41,8 @@ def redirect_files(overlay: Overlay) -> None:
         "replace": calls.rename,
         "link": calls.link,
         "symlink": calls.symlink,
+        "fchmod": lambda fd, mode: calls.edit("chmod", True, fd, mode),
+        "fchown": lambda fd, uid, gid: calls.edit("chown", True, fd, uid, gid),
     }
     for names, call, follow in (
         (_READERS, calls.read, True),
@@ -110,7 +112,9 @@ class _Calls:
         if not isinstance(path, int):
             follow = kwargs.get("follow_symlinks", follow)
             path = self._overlay.for_editing(path, kwargs.pop("dir_fd", None), follow)
-        return getattr(posix, name)(path, *args, **kwargs)
+        elif name != "truncate":  # The kernel truncates only through a descriptor that can write.
+            path = self._overlay.for_editing_open(path)
+        return None if path is None else getattr(posix, name)(path, *args, **kwargs)
 
     def create(self, name: str, /, path: AnyPath, *args: Any, **kwargs: Any) -> None:
         with self._overlay.creating(path, kwargs.pop("dir_fd", None)) as target:
