@@ -27,9 +27,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        parts = [Settings(config), frames, runs, UnusedBaselines(config)]
+        unused = UnusedBaselines(config)
+        parts = [Settings(config), frames, runs, unused]
         if not hasattr(config, "workerinput"):
-            parts.append(closing.Closing(config))
+            parts.append(closing.Closing(config, unused))
     except BadInput as error:
         raise pytest.UsageError(f"shardcheck: {error}") from None
     for part in parts:

@@ -83,10 +83,25 @@ def test_in_a_workflow_findings_are_annotations_on_their_tests(project, monkeypa
     lines = project.runpytest().outlines
     assert [line.partition(",title=")[0] for line in lines if line.startswith("::")] == [
         "::error file=train.py,line=12",
-        "::warning file=test_it.py,line=16",
         "::error file=test_it.py,line=22",
+        "::warning file=test_it.py,line=16",
         "::warning file=test_it.py,line=13",
     ]
+
+
+def test_the_tests_and_unused_baselines_share_githubs_ten_annotations(project, monkeypatch):
+    copies = "".join(f"\n    def test_bad_{n}(): test_bad()" for n in range(11))
+    project.makepyfile(test_it=TESTS + copies)
+    (unused := project.path / "__baselines__/test_gone").mkdir(parents=True)
+    (unused / "test_gone.json").touch()
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    lines = project.runpytest().outlines
+    errors = [line for line in lines if line.startswith("::error ")]
+    warnings = [line for line in lines if line.startswith("::warning ")]
+    assert (len(errors), len(warnings)) == (10, 10)
+    assert "4 more errors" in errors[-1]
+    assert "test_refused" in errors[-1]
+    assert "test_gone.json" in warnings[-1]
 
 
 def test_files_without_a_run_do_not_claim_a_pass(project):

@@ -56,3 +56,21 @@ def test_a_log_keeps_its_words_but_holds_no_command():
         "  : :notice::a",
         "b ## [error]c\\r::notice::d",
     ]
+
+
+@pytest.mark.parametrize("letter", ["a", "\U0001f600", "\x1b"], ids=["ascii", "emoji", "escaped"])
+def test_the_fix_survives_a_message_that_the_runner_would_cut(letter):
+    finding = replace(FINDING, symptoms=(letter * 5000,))
+    [line] = annotations.lines(replace(PASSING, findings=(finding,)))
+    message = line.split("::", 2)[2].replace("%0A", "\n")
+    assert 4000 < len(message.encode("utf-16-le")) // 2 <= 4096
+    assert message.startswith(FINDING.message)
+    assert message.endswith(f"Fix: {FINDING.fix}")
+
+
+@pytest.mark.parametrize(("count", "last"), [(10, "unsynced-parameter"), (11, "2 more errors")])
+def test_the_tenth_error_sums_up_those_that_the_runner_would_drop(count, last):
+    *errors, warning = annotations.lines(replace(PASSING, findings=(WARNING, *[FINDING] * count)))
+    assert len(errors) == 10
+    assert f"title=shardcheck%3A {last}" in errors[-1]
+    assert warning.startswith("::warning ")

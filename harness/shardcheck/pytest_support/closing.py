@@ -9,6 +9,7 @@ import pytest
 
 from shardcheck.errors import BadInput
 from shardcheck.pytest_support.runs import Run, attached_to
+from shardcheck.pytest_support.unused import UnusedBaselines
 from shardcheck.report import annotations, files, summary
 from shardcheck.report.model import SCHEMA
 
@@ -18,7 +19,8 @@ FORMATS = ("json", "markdown", "html")
 class Closing:
     """Lives in the process that sees every test's result: under xdist, the controller."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, unused: UnusedBaselines) -> None:
+        self._unused = unused
         self._runs: list[Run] = []
         self._failed_tests: set[str] = set()
         self._remarks: list[str] = []
@@ -44,22 +46,31 @@ class Closing:
                 self._remarks.append(f"Wrote {path}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not (self._runs or self._remarks):
-            return
+        if self._runs or self._remarks:
+            self._summarise(terminalreporter)
+        if annotations.in_workflow():
+            for line in annotations.commands(self._annotations()):
+                terminalreporter.line(line)
+
+    def _annotations(self) -> Iterator[annotations.Annotation]:
+        """Those of the whole pytest run, because GitHub limits their number in a step."""
+        counted, _ = self._split()
+        for run in counted:
+            yield from annotations.of_report(run.titled, run.location)
+        yield from self._unused.annotations()
+
+    def _summarise(self, terminalreporter: Any) -> None:
         terminalreporter.section("shardcheck")
         counted, allowed = self._split()
         for run in counted:
             colour = "red" if run.report.verdict == "fail" else "yellow"
             for line in _news(run):
                 terminalreporter.line(annotations.defused(line), **{colour: True})
-            if annotations.in_workflow():
-                for line in annotations.lines(run.titled, run.location):
-                    terminalreporter.line(line)
         tally = summary.tally([run.report for run in counted], [run.report for run in allowed])
         used = sorted({summary.hardware(run.report) for run in self._runs if run.report.devices})
         terminalreporter.line(tally + (f" ({'; '.join(used)})" if used else ""), bold=True)
         for remark in self._remarks:
-            terminalreporter.line(remark)
+            terminalreporter.line(annotations.defused(remark))
 
     def _is_allowed_to_fail(self, run: Run) -> bool:
         """As in a test that causes a fault on purpose, and asserts that it is caught."""

@@ -1,13 +1,13 @@
 """Finds the baselines that no test uses any more, even when only some tests run."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from shardcheck.pytest_support import baselines
-from shardcheck.report import annotations
+from shardcheck.report.annotations import Annotation, defused
 from shardcheck.report.model import Location
 
 _FROM_WORKER = "shardcheck_unused"
@@ -79,10 +79,10 @@ class UnusedBaselines:
             return
         terminalreporter.section("unused shardcheck baselines", yellow=True)
         for file in sorted(self._unused):
-            terminalreporter.line(str(baselines.shortened(file)))
-            if annotations.in_workflow():
-                words = ("unused baseline", "No test uses this file. Delete it.")
-                terminalreporter.line(
-                    annotations.command("warning", *words, Location(str(file), 1))
-                )
+            terminalreporter.line(defused(str(baselines.shortened(file))))
         terminalreporter.line("No test uses these any more: delete them. They fail a strict run.")
+
+    def annotations(self) -> Iterator[Annotation]:
+        for file in sorted(self._unused):
+            message = f"No test uses {baselines.shortened(file)}. Delete it."
+            yield Annotation("warning", "unused baseline", message, (Location(str(file), 1),))
