@@ -1,13 +1,17 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from fixtures.processes import SHARDCHECK
+from fixtures.reports import FAILING
+from shardcheck.cli.main import execute
 
 NINE_CHECKS = {
     *("loss-curve", "gradients-arrive", "weights-change", "gradients-match", "updates-match"),
@@ -164,3 +168,61 @@ def test_a_private_api_that_has_moved_names_the_supported_versions(cli, file, ap
     assert (result.exit_code, result.stdout) == (2, "")
     assert api.rpartition(".")[2] in result.stderr
     assert "torch 2.11 to 2.14" in result.stderr
+
+
+HOSTILE = "x\n::error::a\n\x1b[31m:\x1b[0m:add-mask::b ##[group]c\x1b]0;title\x07\x9b2J\x0e"
+
+
+def assert_only_text(printed):
+    assert "error::a" in printed
+    assert not re.search(r"^\s*::|##\[|[\x00-\x08\x0b-\x1f\x7f-\x9f]", printed, re.MULTILINE)
+
+
+@pytest.fixture(params=["true", ""], ids=["workflow", "elsewhere"])
+def anywhere(request, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", request.param)
+
+
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [(["run", HOSTILE], 2), (["explain", "a", HOSTILE], 2), (["memory", "--model", "llama"], 4)],
+    ids=["bad input", "usage", "progress and bug"],
+)
+def test_a_users_text_stays_text_in_every_message(cli, monkeypatch, arguments, code):
+    def crash(*_, on_progress, **__):
+        on_progress(HOSTILE)
+        raise RuntimeError(HOSTILE)
+
+    monkeypatch.setattr("shardcheck.cli.memory.call", crash)
+    result = cli(*arguments)
+    assert result.exit_code == code
+    assert_only_text(result.stderr)
+
+
+@pytest.fixture
+def script_prints(monkeypatch):
+    def set_output(output):
+        report = replace(FAILING, output=output)
+        monkeypatch.setattr("shardcheck.cli.run.check", lambda *_: report)
+
+    return set_output
+
+
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize("flags", [["--show-output"], ["--log", "/dev/stdout"]], ids=" ".join)
+def test_a_scripts_output_stays_text_beside_our_annotations(capfd, file, script_prints, flags):
+    script_prints(HOSTILE + "\n")
+    assert execute(["run", *flags, str(file)]) == 1
+    printed, ours = re.subn("(?m)^::.*title=shardcheck.*", "", capfd.readouterr().out)
+    assert ours == (len(FAILING.findings) if os.environ["GITHUB_ACTIONS"] else 0)
+    assert_only_text(printed)
+
+
+def test_on_a_terminal_a_script_keeps_only_its_colours(cli, file, script_prints, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    script_prints("\x1b[35mpink\x1b[0m\r\n\x1b]8;;file:///a\x1b\\link\x1b]8;;\x1b\\ \x1b[8mhid\n")
+    lines = cli("run", "--show-output", file).stdout.splitlines()
+    assert lines[:2] == ["\x1b[35mpink\x1b[0m", "link hid"]

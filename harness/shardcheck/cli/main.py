@@ -1,5 +1,6 @@
 """The command line. Its own process never imports torch."""
 
+import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -35,7 +36,9 @@ def execute(arguments: Sequence[str]) -> int:
     try:
         return int(shardcheck.main(arguments, "shardcheck", standalone_mode=False, obj=arguments))
     except click.ClickException as error:
-        error.show()
+        message = io.StringIO()
+        error.show(message)
+        show(Text(message.getvalue().rstrip()), stderr=True)
         return BAD_INPUT
     except BadInput as error:
         show(Text.assemble(("Error: ", "bold red"), str(error)), stderr=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 from rich.console import Console
+from rich.style import Style
 from rich.text import Text
 
 from shardcheck.errors import BadInput
@@ -60,15 +61,40 @@ class Outputs:
         return EXIT_CODES[report.verdict]
 
     def _print(self, report: Report) -> None:
-        text = render(report)
+        show(render(report))
         if annotations.in_workflow():
             fallback = Location(str(self.gate.path), 1) if self.gate else None
-            marks = annotations.lines(report, fallback)
-            text = Text("\n".join([annotations.defused(text.plain), *marks]))
-        show(text)
+            for line in annotations.lines(report, fallback):
+                _write(Text(line))
 
 
 def show(text: Text, *, stderr: bool = False) -> None:
+    """Prints anything that may quote the user. Neither a terminal nor a runner will obey it."""
+    _write(_inert(text), stderr=stderr)
+
+
+def coloured(output: str) -> Text:
+    """What a script printed, with its colours but without its links or hidden text."""
+    # rich keeps only what follows a line's last carriage return, as for a progress bar.
+    text = Text.from_ansi(output.replace("\r\n", "\n"))
+    text.spans = [
+        span._replace(style=Style(color=style.color, bgcolor=style.bgcolor, bold=style.bold))
+        for span in text.spans
+        if isinstance(style := span.style, Style)
+    ]
+    return text
+
+
+def _inert(text: Text) -> Text:
+    lines = []
+    for line in text.split(allow_blank=True):
+        defused = annotations.defused(line.plain)
+        # A line that had to change loses its styles, whose positions no longer fit.
+        lines.append(line if defused == line.plain else Text(defused))
+    return Text("\n").join(lines)
+
+
+def _write(text: Text, *, stderr: bool = False) -> None:
     console = Console(stderr=stderr, soft_wrap=True)
     with console.capture() as captured:
         console.print(text)
@@ -88,7 +114,7 @@ def progress(in_logs: bool = False) -> Iterator[Callable[[str], None]]:
         yield lambda text: show(Text(text), stderr=True) if in_logs else None
         return
     with console.status("starting torch") as status:
-        yield lambda text: status.update(Text(text))
+        yield lambda text: status.update(_inert(Text(text)))
 
 
 def _require_distinct(paths: list[Path]) -> None:

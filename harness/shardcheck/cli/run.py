@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import click
-from rich.text import Text
 
 from shardcheck.cli.flags import output_flags, run_flags
-from shardcheck.cli.output import Outputs, progress, show
+from shardcheck.cli.output import Outputs, coloured, progress, show
 from shardcheck.launch.torchrun import speaks_for_all
 from shardcheck.options import Options
 from shardcheck.report import files
@@ -48,7 +47,7 @@ def run(
     with progress() as on_progress:
         report = check(command, options, on_progress)
     if show_output:
-        show(Text.from_ansi(report.output))
+        show(coloured(report.output))
     try:
         return outputs.deliver(report)
     finally:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from shardcheck.errors import BadInput
+from shardcheck.report.annotations import defused
 
 
 def require_writable(path: Path) -> None:
@@ -30,14 +31,14 @@ def require_writable(path: Path) -> None:
 
 def write(path: Path, text: str) -> None:
     """Readers and other writers see the old file or the new one, never a part of either."""
-    content = text.encode(errors="backslashreplace")
     try:
         if _is_stream(path):
             sys.stdout.flush()
             with path.open("ab") as stream:
-                stream.write(content)
+                # The stream may be a terminal or a job's log, which would obey a script's text.
+                stream.write(defused(text).encode())
         else:
-            _replace(path.resolve(), content)
+            _replace(path.resolve(), text.encode(errors="backslashreplace"))
     except OSError as error:
         raise _unwritable(path, str(error.strerror)) from None
 
