@@ -21,7 +21,7 @@ inputs:
     description: The folder that the paths are relative to.
     default: "."
   python:
-    description: The Python that has your project's dependencies, 3.11 or newer.
+    description: The Python that has your project's dependencies, 3.11 or newer. A path is relative to working-directory.
     default: python
   install:
     description: Set to false if that Python already has shardcheck.
@@ -42,11 +42,20 @@ runs:
   using: composite
   steps:
     - name: Install shardcheck
+      id: install
       if: inputs.install == 'true'
       shell: bash
+      working-directory: ${{ inputs.working-directory }}
       env:
         GATE_PYTHON: ${{ inputs.python }}
-      run: '"$GATE_PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH"'
+      run: |
+        fail() { echo "::error title=shardcheck%3A could not install::$1%0AFix: $2"; exit 2; }
+        "$GATE_PYTHON" -P -c "" ||
+          fail "The input python is missing, or older than 3.11." "name a newer one; a path is relative to working-directory."
+        # An environment that uv makes has no pip.
+        "$GATE_PYTHON" -P -m pip --version >/dev/null 2>&1 || "$GATE_PYTHON" -P -m ensurepip ||
+          fail "That Python has neither pip nor ensurepip." "install shardcheck in an earlier step, and set install to false."
+        "$GATE_PYTHON" -P -m pip install --quiet "$GITHUB_ACTION_PATH"
 
     - name: Check
       id: gate
@@ -62,7 +71,7 @@ runs:
 
     - name: Upload the reports
       if: ${{ !cancelled() && steps.gate.outputs.reports != '' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: ${{ inputs.artifact }}
         path: ${{ steps.gate.outputs.reports }}

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [lint, tests]
+        job: [lint, tests, driver]
     steps:
       - uses: actions/checkout@v5
         with:

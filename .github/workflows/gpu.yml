@@ -11,6 +11,9 @@ on:
       runner:
         description: The label of the GPU runner, instead of the variable GPU_RUNNER
         type: string
+      torch-index:
+        description: The URL of the index of a torch build that the runner's driver supports, instead of the variable GPU_TORCH_INDEX
+        type: string
 
 permissions:
   contents: read
@@ -31,3 +34,4 @@ jobs:
         with:
           job: gpu
           system-torch: ${{ vars.GPU_SYSTEM_TORCH || '0' }}
+          torch-index: ${{ inputs.torch-index || vars.GPU_TORCH_INDEX }}

@@ -3,8 +3,11 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -107,3 +110,117 @@ def test_no_fork_can_start_the_gpu_workflow_and_nothing_can_skip_it():
     assert set(workflow["on"]) == {"push", "workflow_dispatch"}
     for part in [*workflow["jobs"].values(), *steps_of(workflow)]:
         assert not {"if", "continue-on-error"} & set(part)
+
+
+@pytest.mark.parametrize("file", GITHUB_FILES, ids=lambda file: str(file.relative_to(ROOT)))
+def test_no_upload_needs_node_20(file):
+    assert not re.search(r"upload-artifact@v[1-5]\b", file.read_text())
+
+
+def install(workspace, package, python):
+    """Runs the action's install step, with `project` as its working-directory."""
+    [step] = [each for each in steps_of(ACTION) if each.get("name") == "Install shardcheck"]
+    (workspace / "project").mkdir(exist_ok=True)
+    folder = step.get("working-directory", ".")
+    variables = {"GATE_PYTHON": python, "GITHUB_ACTION_PATH": str(package), "PIP_NO_INDEX": "1"}
+    return subprocess.run(
+        ["bash", "-e", "-c", step["run"]],
+        cwd=workspace / folder.replace("${{ inputs.working-directory }}", "project"),
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.slow
+def test_the_action_installs_into_a_relative_python_that_has_no_pip(tmp_path):
+    venv.create(tmp_path / "project/.venv", symlinks=True)
+    with zipfile.ZipFile(package := tmp_path / "tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    done = install(tmp_path, package, ".venv/bin/python")
+    assert done.returncode == 0, done.stderr
+    assert list(tmp_path.glob("project/.venv/lib/*/site-packages/tiny.py"))
+
+
+def test_the_action_says_that_its_python_is_missing(tmp_path):
+    done = install(tmp_path, ROOT, ".venv/bin/python")
+    assert done.returncode == 2
+    assert re.match("::error .*python is missing.*Fix: ", done.stdout)
+
+
+FAKE_PYTHON = """#!/usr/bin/env bash
+echo "$*" >>"$CALLS"
+if [ "$2" = venv ]; then mkdir -p "${!#}/bin" && cp "$0" "${!#}/bin/python"; fi
+"""
+# Stands in for ci/venv. It writes the largest Markdown report that the command could.
+FAKE_VENV = """#!/usr/bin/env bash
+echo "cuda=${SHARDCHECK_CUDA_BUILD:-} ${SHARDCHECK_PINS:-} $*" >>"$CALLS"
+for word; do
+  if [[ $word = *.md ]]; then { echo "## $word"; yes é | head -c 1000000; } >"${word#*=}"; fi
+done
+"""
+
+
+@pytest.fixture
+def ci(tmp_path):
+    """Runs a script of a copy of ci/ that installs nothing -> (its result, the calls it made)."""
+    shutil.copytree(ROOT / "ci", tmp_path / "ci")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (python := tmp_path / "python").write_text(FAKE_PYTHON)
+    python.chmod(0o755)
+
+    def run(*command, **variables):
+        (calls := tmp_path / "calls").write_text("")
+        base = {"PATH": os.environ["PATH"], "SHARDCHECK_PYTHON": str(python), "CALLS": str(calls)}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=base | variables, capture_output=True, text=True
+        )
+        return done, calls.read_text()
+
+    return run
+
+
+def test_another_torch_index_makes_a_new_environment(ci):
+    index = "file:///builds/cuda-12"
+    _, first = ci("ci/venv", "true")
+    _, chosen = ci("ci/venv", "true", SHARDCHECK_TORCH_INDEX=index)
+    _, again = ci("ci/venv", "true", SHARDCHECK_TORCH_INDEX=index)
+    _, back = ci("ci/venv", "true")
+    assert not re.search("--clear|--index-url", first)
+    assert re.search(f"(?s)--clear.*--index-url {index} torch.*--editable", chosen)
+    assert again == ""
+    assert ("--clear" in back, "--index-url" in back) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("index", "system", "words"), [("cu126", "0", "not a URL"), ("file:///a", "1", "Unset one")]
+)
+def test_a_torch_index_that_cannot_be_used_is_refused(ci, index, system, words):
+    done, calls = ci(
+        "ci/venv", "true", SHARDCHECK_TORCH_INDEX=index, SHARDCHECK_SYSTEM_TORCH=system
+    )
+    assert (done.returncode, calls) == (2, "")
+    assert words in done.stderr
+
+
+def test_the_three_summaries_of_the_gpu_job_fit_one_step(ci, tmp_path):
+    (tmp_path / "ci/venv").write_text(FAKE_VENV)
+    summary = tmp_path / "summary"
+    done, _ = ci("ci/job", "gpu", GITHUB_STEP_SUMMARY=str(summary))
+    assert done.returncode == 0, done.stderr
+    assert summary.stat().st_size <= 2**20
+    assert summary.read_text(encoding="utf-8").count("\n## ") == 3
+
+
+def test_pull_requests_run_the_driver_tests_on_a_cuda_build(ci, tmp_path):
+    (tmp_path / "ci/venv").write_text(FAKE_VENV)
+    done, calls = ci("ci/job", "driver")
+    assert done.returncode == 0, done.stderr
+    installing, testing = calls.splitlines()
+    assert re.search(r"torch==2\.14.* pip install .*bitsandbytes", installing)
+    assert testing.startswith("cuda=1 torch==2.14.* pytest suites/launch/test_driver.py -m  -n")
+    workflow = yaml.safe_load((ROOT / ".github/workflows/cpu.yml").read_text())
+    assert "driver" in workflow["jobs"]["check"]["strategy"]["matrix"]["job"]
