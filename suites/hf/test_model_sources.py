@@ -195,4 +195,5 @@ def test_an_error_without_words_still_gives_a_reason(monkeypatch, error, reason)
 
 
 def test_a_label_is_not_taken_for_a_count_of_layers():
-    assert load_config("bert", label2id={"depth": 5000}).label2id == {"depth": 5000}
+    labels = {"id2label": {5000: "depth"}, "label2id": {"depth": 5000}}
+    assert load_config("bert", **labels).label2id == {"depth": 5000}
