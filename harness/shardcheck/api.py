@@ -1,24 +1,45 @@
-"""The Python door. Importing it is cheap: every pytest run does."""
+"""What every door calls: Python, the command line and the pytest plugin.
 
-from __future__ import annotations
+Importing this module imports no torch, because every pytest run does it.
+"""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
-from shardcheck.options import Backend, Device, Options
-from shardcheck.report import annotations as workflow
-from shardcheck.report import summary
+from shardcheck import integrations  # noqa: F401  It fills in the table of libraries.
+from shardcheck.data.quantities import parse_size
+from shardcheck.engine import jobs
+from shardcheck.engine.targets import FileTarget, ModelTarget, ScenarioTarget, Target
+from shardcheck.errors import BadInput
+from shardcheck.launch.protocol import Job
+from shardcheck.launch.torchrun import is_rank_zero, is_under_torchrun
+from shardcheck.options import Backend, Device, Load, Options, Workload
+from shardcheck.plan.gate import Gate
+from shardcheck.programs.script.source import ScriptCommand, find_script
+from shardcheck.report import annotations, summary
+from shardcheck.report.model import Report
+from shardcheck.scenario import Scenario
 
-if TYPE_CHECKING:
-    from shardcheck.plan.gate import Gate
-    from shardcheck.report.memory import Workload
-    from shardcheck.report.model import Report
-    from shardcheck.scenario import Scenario
+__all__ = [
+    "FileTarget",
+    "Gate",
+    "ModelTarget",
+    "ScriptCommand",
+    "Target",
+    "find_script",
+    "is_rank_zero",
+    "is_under_torchrun",
+    "jobs",
+]
+
+T = TypeVar("T")
 
 defaults = Options()
 """What holds where a call says nothing. The pytest plugin sets it from its flags."""
 observers: list[Callable[[Report], None]] = []
+"""They get the report of each call from Python."""
 
 
 def verify(
@@ -38,9 +59,6 @@ def verify(
     `gate` also holds its plan against a baseline, and with `workload` its peak memory.
     A scenario that cannot be checked raises `BadInput`.
     """
-    from shardcheck.launch.client import call
-    from shardcheck.targets import ScenarioTarget
-
     options = with_defaults(
         world_size=world_size,
         steps=steps,
@@ -50,8 +68,8 @@ def verify(
         strict=strict,
     )
     workload = workload or (gate.workload if gate else None)
-    report = call("shardcheck.jobs:verify", ScenarioTarget(scenario), options, bool(gate), workload)
-    return published(gate.apply(report) if gate else report)
+    job = jobs.VerifyJob(ScenarioTarget(scenario), options, workload, with_plan=gate is not None)
+    return published(check(job, gate))
 
 
 def assert_parity(scenario: Scenario, **options: Any) -> Report:
@@ -60,8 +78,94 @@ def assert_parity(scenario: Scenario, **options: Any) -> Report:
     report = verify(scenario, **options)
     if not report.ok:
         text = f"{summary.headline(report)}\n\n{report}"
-        raise AssertionError(workflow.defused(text) if workflow.in_workflow() else text)
+        raise AssertionError(annotations.defused(text) if annotations.in_workflow() else text)
     return report
+
+
+def verify_script(
+    script: str | os.PathLike[str],
+    args: Sequence[object] = (),
+    *,
+    module: bool = False,
+    config: str | os.PathLike[str] | None = None,
+    shrink: bool = False,
+    world_size: int | None = None,
+    steps: int | None = None,
+    backend: Backend | None = None,
+    device: Device | None = None,
+    timeout: float | None = None,
+    strict: bool | None = None,
+    gate: Gate | None = None,
+) -> Report:
+    """Run a script's first optimizer steps with FSDP and without, as `shardcheck run` does.
+
+    With `module`, `script` is a module's name. A script that is missing, has a syntax error or
+    needs more memory than there is raises `BadInput`.
+    """
+    if isinstance(args, str):
+        raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
+    options = with_defaults(
+        world_size=world_size,
+        steps=steps,
+        backend=backend,
+        device=device,
+        timeout=timeout,
+        strict=strict,
+    )
+    found = find_script(os.fspath(script), module)
+    config_file = None if config is None else os.fspath(config)
+    command = ScriptCommand(found, tuple(map(str, args)), config_file, shrink)
+    return published(check(jobs.ScriptJob(command, options), gate))
+
+
+def make_plan(
+    scenario: Scenario, *, world_size: int | None = None, timeout: float | None = None
+) -> Report:
+    """The units that FSDP builds at full size, and a step's collectives, in `report.plan`."""
+    options = with_defaults(world_size=world_size, timeout=timeout)
+    return published(check(jobs.PlanJob(ScenarioTarget(scenario), options, None)))
+
+
+def predict_memory(
+    scenario: Scenario,
+    *,
+    world_size: int | None = None,
+    limit: str | int | None = None,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    checkpointing: bool = False,
+    forward_only: bool = False,
+    eval: bool = False,
+    unpadded: bool = False,
+    load: Load = "auto",
+    cpu_kernels: bool = False,
+    timeout: float | None = None,
+) -> Report:
+    """One rank's GPU memory at full size, in `report.memory`. It needs no GPU.
+
+    Above `limit`, in bytes or as in "80GiB", the report fails and lists the remedies.
+    """
+    options = with_defaults(world_size=world_size, timeout=timeout)
+    workload = Workload(
+        seq_len, batch_size, checkpointing, forward_only, eval, unpadded, load, cpu_kernels
+    )
+    limit_bytes = None if limit is None else parse_size(limit)
+    job = jobs.MemoryJob(ScenarioTarget(scenario), options, workload, limit_bytes)
+    return published(check(job))
+
+
+def check(
+    job: Job[Report], gate: Gate | None = None, on_progress: Callable[[str], None] | None = None
+) -> Report:
+    """Runs a job that makes a report, and holds the report against the gate's baseline."""
+    report = run_job(job, on_progress)
+    return gate.apply(report) if gate else report
+
+
+def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
+    from shardcheck.launch import client  # It imports psutil and cloudpickle.
+
+    return client.run_job(job, on_progress)
 
 
 def with_defaults(**given: Any) -> Options:

@@ -1,7 +1,8 @@
 """The two ways in which a check ends without a report."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 
 class BadInput(ValueError):
@@ -14,6 +15,10 @@ class BadInput(ValueError):
 
     def __str__(self) -> str:
         return f"{self.cause}\nFix: {self.fix}"
+
+
+Refuse = Callable[[BadInput], NoReturn]
+"""Ends the check from inside a rank. An exception would not do: the script might catch it."""
 
 
 class InternalError(RuntimeError):

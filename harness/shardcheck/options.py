@@ -7,6 +7,7 @@ from shardcheck.errors import BadInput
 
 Backend = Literal["auto", "gloo", "nccl"]
 Device = Literal["auto", "cpu", "cuda"]
+Load = Literal["auto", "device", "meta"]
 
 MAX_RANKS = 16
 MAX_STEPS = 10_000
@@ -44,3 +45,28 @@ def require_count(what: str, value: object, most: int | None = None) -> None:
         raise BadInput(f"The number of {what} is {value!r}.", "give a whole number of at least 1.")
     if most is not None and value > most:
         raise BadInput(f"{value:,} {what} are more than a check runs.", f"use at most {most:,}.")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What is run, and how the model gets onto the GPU."""
+
+    seq_len: int | None = None
+    batch_size: int | None = None
+    checkpointing: bool = False
+    forward_only: bool = False
+    eval: bool = False
+    unpadded: bool = False
+    """No sequence is padded, so transformers needs no attention mask."""
+    load: Load = "auto"
+    """`device`: whole, before it is wrapped. `meta`: one unit at a time."""
+    cpu_kernels: bool = False
+    """Take the CPU's dropout and optimizers, to compare with a run there."""
+
+    def __post_init__(self) -> None:
+        if self.seq_len is not None:
+            require_count("tokens in a sequence", self.seq_len, 2**24)
+        if self.batch_size is not None:
+            require_count("examples in a batch", self.batch_size, 2**20)
+        if self.load not in get_args(Load):
+            raise BadInput(f"{self.load!r} is not a way to load.", "choose device, meta or auto.")

@@ -7,9 +7,10 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardcheck.data.finding import Finding
 from shardcheck.errors import BadInput
 from shardcheck.options import DEFAULT_STEPS, MAX_STEPS, require_count
-from shardcheck.report.model import Finding, Report
+from shardcheck.report.model import Report
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor, nn
@@ -50,6 +51,14 @@ class Resume:
             raise BadInput("Resume has only one of `save` and `load`.", "give both, or neither.")
 
 
+class Resizable:
+    """A scenario's `model` or `batch` that `Origin.full_size` can replace, or a method of one."""
+
+
+def is_resizable(function: object) -> bool:
+    return isinstance(getattr(function, "__self__", function), Resizable)
+
+
 @dataclass(frozen=True)
 class Origin:
     """What is known about a scenario that shardcheck built from a model name or a config."""
@@ -64,6 +73,10 @@ class Origin:
     """The checks that were made while building it, such as `config`."""
     gpu_ids: tuple[str, ...] = ()
     """The GPUs to which the config confines the job; empty for all."""
+
+    @property
+    def has_config(self) -> bool:
+        return "config" in self.checks
 
     def added_to(self, report: Report) -> Report:
         for check in self.checks:

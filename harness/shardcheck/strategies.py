@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from hypothesis import strategies as st
 from torch import nn
 
-from shardcheck.hf.units import splitting_ties
+from shardcheck.parallel.wrapping import splitting_ties
 from shardcheck.wrap_policy import WrapPolicy
 
 __all__ = ["WrapPolicy", "wrap_policies"]

@@ -73,7 +73,7 @@ def test_a_run_that_proves_nothing_exits_3(cli, file):
 
 
 def test_a_bug_of_ours_exits_4(cli, file, monkeypatch):
-    monkeypatch.setattr("shardcheck.cli.verify.call", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("shardcheck.api.run_job", lambda *_, **__: 1 / 0)
     result = cli("verify", f"{file}:correct")
     assert result.exit_code == 4
     assert "bug in shardcheck" in result.stderr
@@ -190,11 +190,11 @@ def anywhere(request, monkeypatch):
     ids=["bad input", "usage", "progress and bug"],
 )
 def test_a_users_text_stays_text_in_every_message(cli, monkeypatch, arguments, code):
-    def crash(*_, on_progress, **__):
+    def crash(job, on_progress):
         on_progress(HOSTILE)
         raise RuntimeError(HOSTILE)
 
-    monkeypatch.setattr("shardcheck.cli.memory.call", crash)
+    monkeypatch.setattr("shardcheck.api.run_job", crash)
     result = cli(*arguments)
     assert result.exit_code == code
     assert_only_text(result.stderr)
@@ -204,7 +204,7 @@ def test_a_users_text_stays_text_in_every_message(cli, monkeypatch, arguments, c
 def script_prints(monkeypatch):
     def set_output(output):
         report = replace(FAILING, output=output)
-        monkeypatch.setattr("shardcheck.cli.run.check", lambda *_: report)
+        monkeypatch.setattr("shardcheck.api.run_job", lambda *_: report)
 
     return set_output
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from fixtures.configs import CONFIGS
 from shardcheck import BadInput
-from shardcheck.compat.launcher import top_level_keys
-from shardcheck.hf.config.kinds import ACCELERATE, TRAINER, edited
+from shardcheck.hf.config.formats import ACCELERATE, TRAINER, edited
+from shardcheck.hf.config.launcher import top_level_keys
 from shardcheck.hf.config.reading import read_config
 
 WORDS = ["", "no", "auto", "FSDP", "1e8", "A,B", "HYBRID_SHARD", "SIZE_BASED_WRAP"]

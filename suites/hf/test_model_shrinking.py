@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from shardcheck import BadInput
 from shardcheck.hf import model_scenario
-from shardcheck.hf.shrink import shrink_config
+from shardcheck.hf.shrink.config import shrink_config
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from shardcheck import BadInput
-from shardcheck.hf import model_scenario, sizing, units
+from shardcheck.hf import model_scenario
+from shardcheck.parallel import wrapping
 
 
 def at_full_size(scenario):
@@ -14,7 +15,7 @@ def at_full_size(scenario):
 
 def unit_paths(scenario):
     model = scenario.model()
-    return set(sizing.paths_where(model, scenario.wrap.units_of(model).__contains__))
+    return set(wrapping.paths_where(model, scenario.wrap.units_of(model).__contains__))
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def unit_paths(scenario):
     ],
 )
 def test_the_block_class_is_found(model, block):
-    assert units.block_classes(model_scenario(model).model()) == (block,)
+    assert wrapping.block_classes(model_scenario(model).model()) == (block,)
 
 
 @pytest.mark.parametrize(

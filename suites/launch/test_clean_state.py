@@ -70,7 +70,7 @@ def test_nothing_listens_beyond_loopback_and_the_scratch_folder_is_private():
         for process in (job.parent(), job, psutil.Process()):
             for connection in process.net_connections("all"):
                 assert not connection.laddr or connection.laddr[0] in ("127.0.0.1", "::1")
-        from shardcheck.launch.progress import current_job
+        from shardcheck.launch.protocol import current_job
 
         assert stat.S_IMODE(current_job.scratch.stat().st_mode) == 0o700
 

@@ -97,9 +97,10 @@ def test_a_server_that_touches_the_driver_while_it_warms_up_is_replaced(sandbox,
         "import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)\n"
     )
     (sandbox.folder / "main.py").write_text(
-        "from shardcheck.launch.client import call\n"
+        "from fixtures.jobs import call_in_job\n"
+        "from shardcheck.launch.driver import may_be_initialised\n"
         "for _ in range(2):\n"
-        "    print(call('shardcheck.launch.driver:may_be_initialised', warm=['kernels_of_ours']))\n"
+        "    print(call_in_job(may_be_initialised, warm=['kernels_of_ours']))\n"
     )
     assert run(sys.executable, "main.py") == (0, "False False", ["init other"])
 

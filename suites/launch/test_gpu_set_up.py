@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 
+from fixtures.jobs import call_in_job
 from fixtures.models import Decoder
 from fixtures.sharding import Kit, training_step
 from shardcheck import assert_parity
-from shardcheck.compat.cuda_placement import wrap_gpu_indices
+from shardcheck.fake_cuda.devices import wrap_gpu_indices
 from shardcheck.launch import groups, on_gpu
-from shardcheck.launch.client import call
 from shardcheck.launch.placement import Placement
 
 GIB = 1 << 30
@@ -25,7 +25,7 @@ def in_a_job(test):
 
     @functools.wraps(test)
     def run():
-        call("operator:call", test)
+        call_in_job(test)
 
     return run
 
@@ -162,11 +162,11 @@ def test_the_recorder_waits_for_a_reduce_scatter_that_backward_left_running(tmp_
 
 @in_a_job
 def test_the_reference_computes_on_the_units_device_and_keeps_offloaded_weights_on_the_cpu():
-    from shardcheck.compat.units import LocalParameter
-    from shardcheck.record.replicas import Replica, Replicas
+    from shardcheck.oracles.reference.replicas import Replica, Replicas
+    from shardcheck.parallel.parameters import LocalParameter
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    replicas, layer = Replicas(), torch.nn.Linear(2, 2)
+    replicas, layer = Replicas(rank=None), torch.nn.Linear(2, 2)
     dist.fsdp.fully_shard(
         layer,
         mesh=dist.init_device_mesh("cpu", (1,)),

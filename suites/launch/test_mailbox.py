@@ -4,7 +4,7 @@ import pickle
 import pytest
 from torch.distributed import HashStore
 
-from shardcheck.launch.events import RankLog
+from shardcheck.data.events import RankLog
 from shardcheck.launch.mailbox import Mailbox
 
 

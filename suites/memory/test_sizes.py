@@ -1,7 +1,7 @@
 import pytest
 
 from shardcheck import BadInput
-from shardcheck.report.quantities import parse_size
+from shardcheck.data.quantities import parse_size
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from fixtures.plans import LAYERED, group
 from shardcheck import BadInput
+from shardcheck.data.plan import NAME_LISTS, ROOT, Plan, Traffic
+from shardcheck.options import Workload
 from shardcheck.plan.baseline import Baseline, Peak, read, to_text
 from shardcheck.plan.changes import plan_changes
 from shardcheck.plan.describe import in_tree_order
-from shardcheck.report.memory import Workload
-from shardcheck.report.plan import NAME_LISTS, ROOT, Plan, Traffic
 
 BASELINE = Baseline(LAYERED, Peak(Workload(seq_len=512, checkpointing=True), 1000, 2000))
 TEXT = to_text(BASELINE)

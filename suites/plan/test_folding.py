@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardcheck.plan.folding import Folder
+from shardcheck.data.names import Folder
 
 EVERYTHING = [f"layers.{layer}.experts.{expert}" for layer in range(12) for expert in range(3)]
 

@@ -7,10 +7,11 @@ import pytest
 
 from fixtures.plans import LAYERED, UNDIVIDED, group, report_of
 from shardcheck import BadInput, Finding
+from shardcheck.data.memory import Memory, Moment
+from shardcheck.options import Workload
 from shardcheck.plan.baseline import read
 from shardcheck.plan.changes import plan_changes
 from shardcheck.plan.gate import Gate
-from shardcheck.report.memory import Memory, Moment, Workload
 
 ACCEPT = "make accept"
 MIB = 2**20

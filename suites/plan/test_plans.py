@@ -12,7 +12,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from fixtures import plans
 from fixtures.plans import EMBEDDING, LAYER, Layer, per_layer, root_only, shard_layers
 from shardcheck import BadInput, device, make_plan, verify
-from shardcheck.report.plan import ROOT, Traffic
+from shardcheck.data.plan import ROOT, Traffic
 
 slow = pytest.mark.slow
 

@@ -3,7 +3,7 @@
 import pytest
 
 from shardcheck import api
-from shardcheck.pytest_support import settings
+from shardcheck.pytest_plugin import settings
 
 NEEDS_GPU = """
     import pytest

@@ -80,7 +80,7 @@ def test_any_test_name_gives_a_file_of_its_own_inside_the_folder(project):
     project.makepyfile(
         test_a="""
         import pytest
-        from shardcheck.pytest_support.baselines import path_of, unlabelled
+        from shardcheck.pytest_plugin.baselines import path_of, unlabelled
 
         seen = set()
 

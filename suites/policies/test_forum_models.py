@@ -16,7 +16,7 @@ from fixtures.sharding import Kit
 from shardcheck import Scenario
 from shardcheck.hf import model_scenario
 from shardcheck.hf.policy import Policy
-from shardcheck.hf.sizing import paths_by_size
+from shardcheck.parallel.wrapping import paths_by_size
 
 
 @dataclass(frozen=True)

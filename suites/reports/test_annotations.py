@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from fixtures.reports import FAILING, FINDING, PASSING, UNDECIDED, WARNING
+from shardcheck.data.finding import Location
 from shardcheck.report import annotations
-from shardcheck.report.model import Location
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ import pytest
 
 from fixtures.scripts import random_file_operations
 from fixtures.scripts.trees import snapshot
-from shardcheck.script.files import landlock
-from shardcheck.script.files.overlay import Overlay
+from shardcheck.programs.script.files import landlock
+from shardcheck.programs.script.files.overlay import Overlay
 
 WRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
@@ -103,7 +103,8 @@ def test_a_real_file_that_is_moved_to_a_temporary_folder_stays(tmp_path, real):
 def test_the_kernel_refuses_what_a_child_program_would_change(tmp_path, real):
     (tmp_path / "own").mkdir()
     code = (
-        "import os; from shardcheck.script.files.landlock import allow_writes_only_under as allow;"
+        "import os;"
+        "from shardcheck.programs.script.files.landlock import allow_writes_only_under as allow;"
         "allow(['../own']); os.system('rm -r out; mv a b; echo > a; touch new ../own/allowed')"
     )
     result = subprocess.run([sys.executable, "-c", code], cwd=real, capture_output=True, text=True)
@@ -116,8 +117,8 @@ def run_covered(tmp_path, real, name, code):
     """Runs `code` under an overlay, with `name` open for reading as `fd`."""
     start = (
         "import os, sys; from pathlib import Path\n"
-        "from shardcheck.script.files.overlay import Overlay\n"
-        "from shardcheck.script.files.redirect import redirect_files\n"
+        "from shardcheck.programs.script.files.overlay import Overlay\n"
+        "from shardcheck.programs.script.files.redirect import redirect_files\n"
         "own, name = Path(sys.argv[1]), sys.argv[2]\n"
         "redirect_files(Overlay(own / 'layer', own, is_shared=lambda place: False))\n"
         "fd = os.open(name, os.O_RDONLY)\n"

@@ -10,7 +10,7 @@ import pytest
 from fixtures.scripts import FOLDER
 from fixtures.scripts.trees import snapshot
 from shardcheck import BadInput, api, verify_script
-from shardcheck.script.source import find_script
+from shardcheck.programs.script.source import find_script
 
 slow = pytest.mark.slow
 

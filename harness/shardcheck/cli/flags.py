@@ -8,11 +8,10 @@ from typing import Any, get_args
 
 import click
 
+from shardcheck.api import FileTarget, ModelTarget, Target
 from shardcheck.cli.output import Outputs
 from shardcheck.errors import BadInput
-from shardcheck.options import DEFAULT_TIMEOUT, Backend, Device, Options
-from shardcheck.report.memory import Workload
-from shardcheck.targets import FileTarget, ModelTarget, Target
+from shardcheck.options import DEFAULT_TIMEOUT, Backend, Device, Options, Workload
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]

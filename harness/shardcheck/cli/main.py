@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 from rich.text import Text
 
+from shardcheck import api
 from shardcheck.cli.explain import explain
 from shardcheck.cli.memory import memory
 from shardcheck.cli.output import EXIT_CODES, show
@@ -16,8 +17,6 @@ from shardcheck.cli.plan import plan
 from shardcheck.cli.run import run
 from shardcheck.cli.verify import verify
 from shardcheck.errors import BadInput, InternalError
-from shardcheck.launch.client import call
-from shardcheck.launch.torchrun import is_under_torchrun
 
 BAD_INPUT, OUR_BUG, INTERRUPTED = 2, 4, 130
 
@@ -57,14 +56,14 @@ def execute(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     code = execute(sys.argv[1:])
-    if sys.argv[1:2] in (["verify"], ["run"]) and is_under_torchrun() and code != INTERRUPTED:
+    if sys.argv[1:2] in (["verify"], ["run"]) and api.is_under_torchrun() and code != INTERRUPTED:
         code = _as_on_every_node(code)
     sys.exit(code)
 
 
 def _as_on_every_node(own: int) -> int:
     try:
-        agreed: int | None = call("shardcheck.launch.cluster:agree_on_exit_code", own)
+        agreed = api.run_job(api.jobs.AgreeOnExitCodeJob(own))
     except (BadInput, InternalError):
         return own
     if agreed is None:

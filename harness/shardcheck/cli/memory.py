@@ -5,14 +5,12 @@ from typing import Any, get_args
 
 import click
 
+from shardcheck import api
+from shardcheck.api import Target
 from shardcheck.cli.flags import output_flags, run_flags, size_flags, target_flags
 from shardcheck.cli.output import Outputs, progress
-from shardcheck.launch.client import call
-from shardcheck.options import Options
-from shardcheck.plan.api import JOBS
-from shardcheck.report.memory import Load, Workload
-from shardcheck.report.quantities import parse_size
-from shardcheck.targets import Target
+from shardcheck.data.quantities import parse_size
+from shardcheck.options import Load, Options, Workload
 
 
 @click.command()
@@ -46,7 +44,9 @@ def memory(
     steps. It uses no device, so --steps, --backend and --device have no effect.
     """
     workload = replace(workload or Workload(), **conditions)
-    arguments = target, options, workload, None if limit is None else parse_size(limit)
+    job = api.jobs.MemoryJob(
+        target, options, workload, None if limit is None else parse_size(limit)
+    )
     with progress(in_logs=True) as show:
-        report = call(f"{JOBS}:memory", *arguments, warm=[*target.warm, JOBS], on_progress=show)
+        report = api.check(job, outputs.gate, show)
     return outputs.deliver(report)

@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
+from shardcheck.api import Gate, is_rank_zero
+from shardcheck.data.finding import Location
 from shardcheck.errors import BadInput
-from shardcheck.launch.torchrun import speaks_for_all
-from shardcheck.plan.gate import Gate
 from shardcheck.report import annotations, files
-from shardcheck.report.model import Location, Report
+from shardcheck.report.model import Report
 from shardcheck.report.text import render
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
@@ -37,7 +37,7 @@ class Outputs:
     ) -> None:
         if update and baseline is None:
             raise BadInput("--update has no baseline to write.", "add --baseline FILE.")
-        if not speaks_for_all():
+        if not is_rank_zero():
             baseline = json = markdown = html = None
         wanted = (json, _to_json), (markdown, _to_markdown), (html, _to_html)
         self._files = [(path, to_text) for path, to_text in wanted if path]
@@ -50,13 +50,11 @@ class Outputs:
 
     def deliver(self, report: Report) -> int:
         """Returns the exit code."""
-        if self.gate:
-            report = self.gate.apply(report)
         try:
             for path, to_text in self._files:
                 files.write(path, to_text(report))
         finally:
-            if speaks_for_all():
+            if is_rank_zero():
                 self._print(report)
         return EXIT_CODES[report.verdict]
 

@@ -2,13 +2,11 @@
 
 import click
 
+from shardcheck import api
+from shardcheck.api import Target
 from shardcheck.cli.flags import output_flags, run_flags, size_flags, target_flags
 from shardcheck.cli.output import Outputs, progress
-from shardcheck.launch.client import call
-from shardcheck.options import Options
-from shardcheck.plan.api import JOBS
-from shardcheck.report.memory import Workload
-from shardcheck.targets import Target
+from shardcheck.options import Options, Workload
 
 
 @click.command()
@@ -22,7 +20,7 @@ def plan(target: Target, workload: Workload | None, options: Options, outputs: O
     It is a dry run of the full-size model on any number of ranks. It computes nothing and uses
     no device, so --steps, --backend and --device have no effect.
     """
+    job = api.jobs.PlanJob(target, options, workload or outputs.recorded_workload)
     with progress() as show:
-        arguments = target, options, workload or outputs.recorded_workload
-        report = call(f"{JOBS}:plan", *arguments, warm=[*target.warm, JOBS], on_progress=show)
+        report = api.check(job, outputs.gate, show)
     return outputs.deliver(report)

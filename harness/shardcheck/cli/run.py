@@ -4,14 +4,11 @@ from pathlib import Path
 
 import click
 
+from shardcheck import api
 from shardcheck.cli.flags import output_flags, run_flags
 from shardcheck.cli.output import Outputs, coloured, progress, show
-from shardcheck.launch.torchrun import speaks_for_all
 from shardcheck.options import Options
 from shardcheck.report import files
-from shardcheck.script.command import Command
-from shardcheck.script.source import find_script
-from shardcheck.script.verify import check
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -40,12 +37,12 @@ def run(
     Use it in place of torchrun or accelerate launch. All that follows SCRIPT is the script's.
     What the script writes, renames or deletes goes to a scratch folder.
     """
-    command = Command(find_script(script, module), args, config, shrink)
-    log = log if speaks_for_all() else None
+    command = api.ScriptCommand(api.find_script(script, module), args, config, shrink)
+    log = log if api.is_rank_zero() else None
     if log:
         files.require_writable(log)
     with progress() as on_progress:
-        report = check(command, options, on_progress)
+        report = api.check(api.jobs.ScriptJob(command, options), outputs.gate, on_progress)
     if show_output:
         show(coloured(report.output))
     try:

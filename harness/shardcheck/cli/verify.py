@@ -2,12 +2,11 @@
 
 import click
 
+from shardcheck import api
+from shardcheck.api import Target
 from shardcheck.cli.flags import output_flags, run_flags, size_flags, target_flags
 from shardcheck.cli.output import Outputs, progress
-from shardcheck.launch.client import call
-from shardcheck.options import Options
-from shardcheck.report.memory import Workload
-from shardcheck.targets import Target
+from shardcheck.options import Options, Workload
 
 
 @click.command()
@@ -20,7 +19,9 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
 
     The target is a Scenario in a Python file, or a transformers model.
     """
+    job = api.jobs.VerifyJob(
+        target, options, workload or outputs.recorded_workload, outputs.needs_plan
+    )
     with progress() as show:
-        arguments = target, options, outputs.needs_plan, workload or outputs.recorded_workload
-        report = call("shardcheck.jobs:verify", *arguments, warm=target.warm, on_progress=show)
+        report = api.check(job, outputs.gate, show)
     return outputs.deliver(report)

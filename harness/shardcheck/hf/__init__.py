@@ -1,6 +1,5 @@
 """Tiny transformers models, their tasks, and accelerate and Trainer configs."""
 
-import pkgutil
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,5 +13,10 @@ def __getattr__(name: str) -> object:
     """Imports on first use: transformers and accelerate's launcher take seconds."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "scenarios" if name == "model_scenario" else "config.scenario"
-    return pkgutil.resolve_name(f"{__name__}.{module}:{name}")
+    if name == "model_scenario":
+        from shardcheck.hf import scenarios
+
+        return scenarios.model_scenario
+    from shardcheck.hf.config import scenario
+
+    return getattr(scenario, name)

@@ -9,14 +9,15 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.initialization import no_init_weights
 
-from shardcheck.compat.hf_models import drop_foreign_kernels
+from shardcheck.hf.kernels import drop_foreign_kernels
 from shardcheck.hf.lora import add_adapters
 from shardcheck.hf.shrink.config import configs_in
 from shardcheck.hf.tasks import TASKS
+from shardcheck.scenario import Resizable
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(Resizable):
     config: PreTrainedConfig
     task: str
     lora: bool = False

@@ -18,6 +18,7 @@ from shardcheck.hf.images import Layout, setting
 from shardcheck.hf.shrink.config import configs_in
 from shardcheck.hf.shrink.inputs import special_tokens
 from shardcheck.options import require_count
+from shardcheck.scenario import Resizable
 
 ALPHABET = 16
 MASK_EVERY = 4
@@ -29,7 +30,7 @@ Batch = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Batches:
+class Batches(Resizable):
     """Called with a generator, makes one rank's batch."""
 
     config: PreTrainedConfig

@@ -8,9 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from shardcheck.compat.wrap_policy import modules_selected
 from shardcheck.errors import BadInput
-from shardcheck.hf.units import block_classes, modules_of
+from shardcheck.parallel.wrapping import block_classes, modules_of, modules_selected
 
 PEFT_TASKS = {
     "causal-lm": "CAUSAL_LM",

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedConfig
 
-from shardcheck.compat.hf_models import foreign_kernels
 from shardcheck.hf.batches import Batches
+from shardcheck.hf.kernels import foreign_kernels
 from shardcheck.hf.shrink.config import configs_in
 from shardcheck.hf.shrink.layers import layer_drops
 from shardcheck.hf.trial import takes

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from shardcheck.errors import BadInput
-from shardcheck.hf import sizing, units
 from shardcheck.hf.lora import adapter_units
 from shardcheck.options import require_count
+from shardcheck.parallel import wrapping
 from shardcheck.wrap_policy import PRECISIONS, WrapPolicy
 
 
@@ -35,11 +35,11 @@ class Policy:
     version: int
     precision: str
     classes: tuple[str, ...] = ()
-    paths: sizing.Paths | None = None
+    paths: wrapping.Paths | None = None
     adapters: bool = False
 
     def __call__(self, model: nn.Module) -> nn.Module:
-        paths = sizing.paths_where(model, self.units_of(model).__contains__)
+        paths = wrapping.paths_where(model, self.units_of(model).__contains__)
         return WrapPolicy(tuple(paths), self.version, self.precision)(model)
 
     def units_of(self, model: nn.Module) -> set[nn.Module]:
@@ -48,20 +48,20 @@ class Policy:
 
     def notes(self, model: nn.Module) -> Iterator[str]:
         if not self.classes and self.paths is None:
-            blocks = ", ".join(units.block_classes(model))
+            blocks = ", ".join(wrapping.block_classes(model))
             yield f"Wrapped {blocks}." if blocks else "It has no repeated layers to wrap."
         left = self._left_to_parents(model)
-        if paths := sizing.paths_where(model, left.__contains__):
+        if paths := wrapping.paths_where(model, left.__contains__):
             yield f"Not made units, since that would split a tied parameter: {', '.join(paths)}."
 
     def _candidates(self, model: nn.Module) -> set[nn.Module]:
         if self.paths is None:
-            chosen = units.modules_of(self.classes or units.block_classes(model), model)
+            chosen = wrapping.modules_of(self.classes or wrapping.block_classes(model), model)
         else:
-            chosen = sizing.modules_at(self.paths, model)
+            chosen = wrapping.modules_at(self.paths, model)
         return chosen | adapter_units(model) if self.adapters else chosen
 
     def _left_to_parents(self, model: nn.Module) -> set[nn.Module]:
         """A class that the user named is wrapped whatever follows: that is what is checked."""
-        ours = self._candidates(model) - units.modules_of(self.classes, model)
-        return units.splitting_ties(ours, model)
+        ours = self._candidates(model) - wrapping.modules_of(self.classes, model)
+        return wrapping.splitting_ties(ours, model)

@@ -8,16 +8,15 @@ from typing import Any
 from transformers.utils import logging
 
 from shardcheck.errors import BadInput, reason_of
-from shardcheck.hf import sizing, units
 from shardcheck.hf.architecture import Architecture, for_training
 from shardcheck.hf.lora import require_peft
 from shardcheck.hf.notes import config_notes, full_size_notes, input_notes, shrinking_notes
 from shardcheck.hf.policy import Policy, require_choices
-from shardcheck.hf.shrink import shrink_config
-from shardcheck.hf.shrink.config import cannot_shrink
+from shardcheck.hf.shrink.config import cannot_shrink, shrink_config
 from shardcheck.hf.source import load_config
 from shardcheck.hf.tasks import choose_task, require_task
 from shardcheck.hf.trial import loss_of, working_batches
+from shardcheck.parallel import wrapping
 from shardcheck.scenario import Origin, Scenario
 
 
@@ -41,7 +40,7 @@ def model_scenario(
     `config_overrides` change the full-size config before it is shrunk.
     Adjust the result with `dataclasses.replace`.
     """
-    policy = Policy(fsdp, precision, units.class_names(wrap), adapters=lora)
+    policy = Policy(fsdp, precision, wrapping.class_names(wrap), adapters=lora)
     require_choices(fsdp, precision, policy.classes, min_params)
     if task is not None:
         require_task(task)
@@ -55,9 +54,9 @@ def model_scenario(
         with _refusing(full):
             batches = working_batches(tiny)
             real, skeleton = full.on_meta(), tiny.on_meta()
-    units.require_classes(policy.classes, real, skeleton)
+    wrapping.require_classes(policy.classes, real, skeleton)
     if min_params is not None:
-        policy = replace(policy, paths=sizing.paths_by_size(real, min_params))
+        policy = replace(policy, paths=wrapping.paths_by_size(real, min_params))
     at_any_size = (*config_notes(config, real), *input_notes(config, skeleton, batches))
 
     def full_size(seq_len: int | None, size: int | None) -> Scenario:

@@ -1,10 +1,11 @@
 """Finds tensors of which two ranks hold the same part, with other values."""
 
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shardcheck.record.trace import Sample, Start, Trace
+from shardcheck.data.topology import Topology
+from shardcheck.data.trace import Sample, Start, Trace
 
 Samples = Sequence[Mapping[str, Sample]]
 """Each rank's."""
@@ -46,11 +47,12 @@ def _split(step: int, samples: Samples) -> Split | None:
 
 def disagreeing(samples: Samples) -> dict[str, tuple[int, int]]:
     """For each such tensor, the first two ranks that disagree on it."""
-    first_holder: dict[tuple[str, Hashable], int] = {}
+    regions = [{name: sample.region for name, sample in held.items()} for held in samples]
+    topology = Topology(range(len(samples)), regions)
     pairs: dict[str, tuple[int, int]] = {}
     for rank, held in enumerate(samples):
         for name, sample in held.items():
-            first = first_holder.setdefault((name, sample.region), rank)
+            first = topology.first_replica(name, rank)
             if sample.digest != samples[first][name].digest:
                 pairs.setdefault(name, (first, rank))
     return pairs

@@ -1,20 +1,28 @@
-"""Every cause, found in the modules that define one."""
+"""Every cause. Findings of equal severity are listed in the order of this table."""
 
-import importlib
-import pkgutil
-
-from shardcheck.judge import causes, explanations
 from shardcheck.judge.cause import Cause
+from shardcheck.judge.causes import (
+    checkpointing,
+    coordination,
+    forward,
+    gradients,
+    initialisation,
+    optimizers,
+    static,
+    wrapping,
+)
 
-
-def _discover() -> dict[str, Cause]:
-    modules = (
-        importlib.import_module(found.name)
-        for package in (causes, explanations)
-        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    )
-    defined = (value for module in modules for value in vars(module).values())
-    return {value.id: value for value in defined if isinstance(value, Cause)}
-
-
-CAUSES = _discover()
+CAUSES: dict[str, Cause] = {}
+for _module in (
+    checkpointing,
+    coordination,
+    forward,
+    gradients,
+    initialisation,
+    optimizers,
+    wrapping,
+    static,
+):
+    for _value in vars(_module).values():
+        if isinstance(_value, Cause):
+            CAUSES[_value.id] = _value

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
+from shardcheck.data.finding import Finding, Location, Severity
 from shardcheck.judge.evidence import Evidence
-from shardcheck.report.model import Location, Severity
 
 GRADIENTS = frozenset({"gradients-arrive", "gradients-match", "weights-change"})
 UPDATES = frozenset({"updates-match", "weights-change"})
@@ -46,3 +46,11 @@ class Cause:
 
 def cause(id: str, *, mistake: str, evidence: str, fix: str) -> Callable[[Rule], Cause]:
     return lambda rule: Cause(id, mistake, evidence, fix, rule)
+
+
+@dataclass(frozen=True)
+class Symptom(Finding):
+    """Something seen, before any cause is known. It becomes a finding if none accounts for it."""
+
+    is_consequence: bool = False
+    """It came after the runs had parted, so it says nothing new."""

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from shardcheck.data.facts import OptimizerSeen
+from shardcheck.data.finding import Severity
 from shardcheck.judge.agreement import first_split
+from shardcheck.judge.cause import Symptom
 from shardcheck.judge.evidence import Evidence, Mismatch
 from shardcheck.judge.phrases import ranks_named, subject
-from shardcheck.judge.symptom import Symptom
-from shardcheck.record.facts import OptimizerSeen
-from shardcheck.report.model import Severity
 
 _LOOK_AT_GRADIENTS = "look for code that treats a shard, or its gradient, as the whole tensor."
 _LOOK_AT_UPDATES = (
@@ -65,7 +65,7 @@ def gradients_arrive(evidence: Evidence) -> Iterator[Symptom]:
         declare = "" if expected.is_script else ", or list it in the scenario's `unused`"
         yield Symptom(
             "gradients-arrive",
-            _unless_stock(evidence),
+            _unless_third_party(evidence),
             f"{subject(unused, 'gets', 'get')} no gradient, with or without FSDP",
             f"if that is meant, freeze it{declare}; if not, see why the loss does not use it.",
             parameters=unused,
@@ -158,7 +158,9 @@ def finite(evidence: Evidence) -> Iterator[Symptom]:
                     return
             if warning is None and not math.isfinite(step.loss):
                 # A mean over no tokens is NaN, and still gives a gradient of zero.
-                warning = _not_finite(evidence, "The loss", _unless_stock(evidence), number, rank)
+                warning = _not_finite(
+                    evidence, "The loss", _unless_third_party(evidence), number, rank
+                )
     if warning:
         yield warning
 
@@ -195,8 +197,8 @@ def sharded(evidence: Evidence) -> Iterator[Symptom]:
         yield Symptom("sharded", "warning", message, "use FULL_SHARD to save memory.")
 
 
-def _unless_stock(evidence: Evidence) -> Severity:
-    return "warning" if evidence.expected.is_stock else "error"
+def _unless_third_party(evidence: Evidence) -> Severity:
+    return "warning" if evidence.expected.is_third_party else "error"
 
 
 def _follows(evidence: Evidence, step: int) -> bool:

@@ -4,11 +4,11 @@ import re
 import signal
 from collections.abc import Iterator
 
+from shardcheck.data.events import Disagreement, Ending, disagreements
+from shardcheck.data.trace import Step, Trace
+from shardcheck.judge.cause import Symptom
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, ranks_named
-from shardcheck.judge.symptom import Symptom
-from shardcheck.launch.events import Disagreement, Ending, disagreements
-from shardcheck.record.trace import Step, Trace
 
 # When a rank dies, the others fail for want of it.
 _BLAME = ("lost", "died", "raised", "timeout", "bug", "deadlock")

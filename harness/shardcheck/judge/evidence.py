@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from shardcheck.record.facts import OptimizerSeen, Reached, Unmirrored, Untied, Wrapped
-from shardcheck.record.layout import Layout
-from shardcheck.record.trace import Comparison, Difference, Point, Step, Trace
-from shardcheck.report.model import Location
+from shardcheck.data.facts import OptimizerSeen, ParamsWithGrad, Unmirrored, Untied, Wrapped
+from shardcheck.data.finding import Location
+from shardcheck.data.layout import Layout
+from shardcheck.data.topology import Topology
+from shardcheck.data.trace import Comparison, Difference, Point, Step, Trace
 
 
 @dataclass(frozen=True)
 class Expectations:
     steps: int
     unused: Collection[str] = ()
-    is_stock: bool = False
+    is_third_party: bool = False
     """A script or a stock architecture, whose author could declare nothing to us."""
     is_script: bool = False
 
@@ -59,6 +60,8 @@ class Evidence:
     joined: "Evidence | None" = None
     """One process on the joined batch, against the reference."""
     resumption: Resumption | None = None
+    in_train_mode: Trace | None = None
+    """The FSDP run again, only when checkpointing seems to be switched on in vain."""
 
     @property
     def layout(self) -> Layout:
@@ -67,6 +70,10 @@ class Evidence:
     @property
     def world_size(self) -> int:
         return len(self.fsdp.ranks)
+
+    @property
+    def topology(self) -> Topology:
+        return self.fsdp.topology
 
     @property
     def version(self) -> int | None:
@@ -175,7 +182,9 @@ class Evidence:
     @cached_property
     def in_use(self) -> set[str]:
         """The parameters that backward reaches, with or without FSDP."""
-        reached = self.with_gradient.union(*(each.names for each in self.reference.each(Reached)))
+        reached = self.with_gradient.union(
+            *(each.names for each in self.reference.each(ParamsWithGrad))
+        )
         if len(self.reference.steps) < len(self.fsdp.steps):
             # With no reference to ask, a zero may be a true gradient.
             reached.update(*(step.reduced for ranks in self.fsdp.steps for step in ranks))

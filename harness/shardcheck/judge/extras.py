@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from shardcheck.data.trace import Step
 from shardcheck.judge.agreement import gap
+from shardcheck.judge.cause import Symptom
 from shardcheck.judge.endings import failures
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import subject
-from shardcheck.judge.symptom import Symptom
-from shardcheck.record.trace import Step
 
 # Two runs of one program are identical on the CPU. GPU kernels may differ in the last bits.
 _OF_THE_UPDATE = 1e-3

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 
-from shardcheck.judge.cause import Cause, Diagnosis
-from shardcheck.judge.symptom import Symptom
-from shardcheck.report.model import Finding
+from shardcheck.data.finding import Finding
+from shardcheck.judge.cause import Cause, Diagnosis, Symptom
 
 
 @dataclass

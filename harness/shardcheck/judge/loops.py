@@ -5,12 +5,12 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
+from shardcheck.data.events import RankLog
+from shardcheck.data.facts import BlankOptimizer, TokensWeighed
+from shardcheck.data.trace import Step
 from shardcheck.judge.cause import Diagnosis
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed
-from shardcheck.launch.events import RankLog
-from shardcheck.record.loop_facts import BlankOptimizer, TokensWeighed
-from shardcheck.record.trace import Step
 
 # Padding and masking make all counts differ a little, which only adds noise to the gradient.
 _UNEVEN = 1.5

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from shardcheck.report.model import Location
+from shardcheck.data.finding import Location
 
 
 def subject(names: Collection[str], singular: str = "", plural: str = "") -> str:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from shardcheck.data.facts import Note
+from shardcheck.data.trace import Trace
 from shardcheck.judge import checks, endings, extras
 from shardcheck.judge.catalogue import CAUSES
-from shardcheck.judge.doubts import doubt_about
+from shardcheck.judge.cause import Symptom
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.folding import fold
-from shardcheck.judge.symptom import Symptom
-from shardcheck.record.facts import Note
-from shardcheck.record.trace import Trace
+from shardcheck.judge.inconclusive import doubt_about
 from shardcheck.report.model import Outcome, Report
 
 Check = Callable[[Evidence], Iterable[Symptom]]
@@ -87,8 +87,9 @@ def _notes(evidence: Evidence) -> Iterator[str]:
         yield f"The loss scaler skipped {skipped} of the steps."
     if evidence.fsdp.finished and 0 < len(evidence.fsdp.steps) < evidence.expected.steps:
         yield f"The program took {len(evidence.fsdp.steps)} of {evidence.expected.steps} steps."
+    ranks = evidence.topology.data_parallel_size
     factors = {unit.settings.divide_factor for unit in evidence.layout.units}
-    if len(factors) == 1 and (factor := factors.pop()) not in (None, evidence.world_size):
+    if len(factors) == 1 and (factor := factors.pop()) not in (None, ranks):
         yield f"Every unit divides its gradients by {factor:g}, and so does the reference."
 
 

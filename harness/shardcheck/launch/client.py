@@ -1,4 +1,4 @@
-"""Calls a function in a fresh fork of this process's warm server."""
+"""Runs a job in a fresh fork of this process's warm server."""
 
 import atexit
 import contextlib
@@ -11,22 +11,33 @@ import sys
 import tempfile
 import threading
 import urllib.request
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
+from shardcheck.data.libraries import LIBRARIES
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.launch.pickling import Deferred, dumps
 from shardcheck.launch.processes import kill_group
-from shardcheck.launch.protocol import Answer, Progress, Request, TouchedDriver, imported_libraries
+from shardcheck.launch.protocol import (
+    Answer,
+    Job,
+    Progress,
+    Request,
+    TouchedDriver,
+    imported_libraries,
+)
 from shardcheck.launch.scratch import remove_scratch
+from shardcheck.launch.server import serve
+
+T = TypeVar("T")
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1));"
-    "from shardcheck.launch.server import serve; serve(int(sys.argv.pop(1)))"
+    f"from {serve.__module__} import serve; serve(int(sys.argv.pop(1)))"
 )
-_ALWAYS_WARM = ("torch", "shardcheck.jobs", "torch._dynamo")
+_ALWAYS_WARM = ("torch", "torch._dynamo")
 _ROOM_NEEDED = 1 << 16
 _FORK_SAFETY = {
     # A thread pool or a CUDA context does not survive a fork.
@@ -37,17 +48,6 @@ _FORK_SAFETY = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
 }
-# The libraries read these when they are imported, so a change needs a new server.
-_READ_AT_IMPORT = (
-    "CUDA_",
-    "HF_",
-    "HUGGINGFACE_",
-    "TRANSFORMERS_",
-    "TORCH",
-    "PYTORCH_",
-    "TMPDIR",
-    "XDG_",
-)
 # The packages whose import has initialised the CUDA driver in an earlier server.
 _never_warm: set[str] = set()
 
@@ -157,24 +157,15 @@ _server: _Server | None = None
 _one_job_at_a_time = threading.Lock()
 
 
-def call(
-    function: str,
-    *arguments: object,
-    warm: Iterable[str] = (),
-    on_progress: Callable[[str], None] | None = None,
-) -> Any:
-    """Run `module:function` with this process's environment, working directory and `sys.path`.
-
-    `warm` names modules that it is worth importing in the server, for this call and later ones.
-    """
-    pickled = dumps(Deferred(arguments))
-    request = Request(function, pickled, _environment(), os.getcwd(), _path())  # noqa: PTH109
-    modules = dict.fromkeys((*warm, *imported_libraries()))
+def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
+    """The job gets this process's environment, working directory and `sys.path`."""
+    request = Request(dumps(Deferred(job)), _environment(), os.getcwd(), _path())  # noqa: PTH109
+    modules = dict.fromkeys((*job.warm, *imported_libraries()))
     with _one_job_at_a_time:
         answer = _run_on_any_server(request, modules, on_progress or _ignore)
     if answer.error is not None:
         raise answer.error
-    return answer.value
+    return cast(T, answer.value)
 
 
 def _run_on_any_server(
@@ -259,9 +250,13 @@ def _needing_space() -> Iterator[None]:
 
 
 def _import_settings() -> dict[str, str]:
+    """The variables that libraries read on import. A change in them needs a new server."""
+    prefixes: tuple[str, ...] = ("TMPDIR", "XDG_")
+    for library in LIBRARIES.values():
+        prefixes += library.read_at_import
     # torch sets this one in whichever process imports its compiler.
     names = set(os.environ) - {"TORCHINDUCTOR_CACHE_DIR"}
-    return {name: os.environ[name] for name in names if name.startswith(_READ_AT_IMPORT)}
+    return {name: os.environ[name] for name in names if name.startswith(prefixes)}
 
 
 def _path() -> list[str]:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shardcheck.errors import BadInput
 from shardcheck.launch.gpus import Gpus
 from shardcheck.launch.mailbox import Mailbox
-from shardcheck.launch.progress import announce, current_job
+from shardcheck.launch.protocol import announce, current_job
 from shardcheck.launch.torchrun import Worker, this_worker
 from shardcheck.options import DEFAULT_TIMEOUT
 

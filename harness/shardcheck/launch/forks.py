@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
+from shardcheck.data.events import Ending, RankLog
+from shardcheck.data.finding import Location
 from shardcheck.launch import forking
-from shardcheck.launch.events import Ending, RankLog
-from shardcheck.launch.frames import describe_dump
 from shardcheck.launch.pickling import Deferred
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.processes import kill_tree
 from shardcheck.launch.rank import Task, live, stack_file
-from shardcheck.report.model import Location
+from shardcheck.launch.tracebacks import describe_dump
 
 Event = tuple[int, int, object]
 """The run, the rank, and what it said; bytes are what it printed."""

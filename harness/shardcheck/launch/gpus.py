@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from shardcheck.launch import driver
 from shardcheck.launch.isolation import ForkFailed, in_fork
-from shardcheck.launch.progress import announce
+from shardcheck.launch.protocol import announce
 
 _COUNTING_TIMEOUT = 60.0
 

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-from shardcheck.compat.versions import moved_api
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.launch.forking import fork
 from shardcheck.launch.pickling import Deferred
 from shardcheck.launch.processes import kill_tree
-from shardcheck.launch.progress import announce, current_job
-from shardcheck.launch.protocol import Answer, Progress, imported_libraries
+from shardcheck.launch.protocol import Answer, Progress, announce, current_job, imported_libraries
+from shardcheck.patching.versions import moved_api
 
 T = TypeVar("T")
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.distributed import Store
 
+from shardcheck.errors import BadInput
+
 _CHUNK = 1 << 22  # The store refuses a value above 8 MiB.
 
 
@@ -53,11 +55,11 @@ class _OnlyData(pickle.Unpickler):
     """The store asks for no password, so a message may build our records and call nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        is_ours = module.startswith(
-            ("shardcheck.launch.", "shardcheck.record.", "shardcheck.report.")
-        )
         found = getattr(sys.modules.get(module), name, None)
-        is_record = is_ours and isinstance(found, type) and dataclasses.is_dataclass(found)
-        if is_record or (module, name) == ("shardcheck.errors", "BadInput"):
+        is_dataclass = isinstance(found, type) and dataclasses.is_dataclass(found)
+        is_record = (
+            is_dataclass and module.startswith("shardcheck.") and "__call__" not in dir(found)
+        )
+        if is_record or found is BadInput:
             return found
         raise pickle.UnpicklingError(f"{module}.{name} is not one of shardcheck's records")

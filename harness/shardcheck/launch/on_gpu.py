@@ -1,7 +1,6 @@
 """Sets a rank up on its GPU, and proves that the GPU works before the program starts."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardcheck.compat.patching import converting, patch, returning
-from shardcheck.launch.events import Ending
+from shardcheck.data.events import Ending
+from shardcheck.data.quantities import format_bytes
 from shardcheck.launch.gpus import first_sentence
 from shardcheck.launch.placement import Placement
-from shardcheck.report.quantities import format_bytes
+from shardcheck.patching import converting, override_kernel, patch, returning
 
 _LEAST_FREE_BYTES = 1 << 30
 _FIRST_COLLECTIVE_SECONDS = 60.0
-_libraries: list[torch.library.Library] = []
 
 
 def open_gpu(placement: Placement, index: int) -> Ending | None:
@@ -82,7 +80,4 @@ def gather_tensors_one_by_one(dispatch_key: str) -> None:
             dist.Work.unbox(work).wait()
         return work
 
-    library = torch.library.Library("c10d", "IMPL")
-    _libraries.append(library)  # The kernel lasts as long as this object.
-    with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced.
-        library.impl("allgather_into_tensor_coalesced_", all_gather, dispatch_key)
+    override_kernel(torch.ops.c10d.allgather_into_tensor_coalesced_, dispatch_key, all_gather)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from shardcheck.data.quantities import counted
 from shardcheck.errors import BadInput
 from shardcheck.launch.cluster import Cluster, join
 from shardcheck.launch.gpus import Gpus, lease, visible_gpus
 from shardcheck.launch.torchrun import this_worker
 from shardcheck.options import MAX_RANKS, Options
-from shardcheck.report.quantities import counted
 
 T = TypeVar("T")
 

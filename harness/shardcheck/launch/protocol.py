@@ -4,19 +4,29 @@ All of it travels over inherited socket pairs: nothing listens, so nothing can c
 """
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, TypeVar
 
-# Modules of these packages are safe to import once, in the server, for all later jobs.
-_LIBRARIES = frozenset(
-    {"accelerate", "numpy", "peft", "safetensors", "sympy", "torch", "transformers"}
-)
-_CHANGES_SETTINGS = "torch.testing._internal"
+from shardcheck.data.libraries import library_of
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Job(Protocol[T_co]):
+    """It is pickled, and run in a fresh fork of the warm server."""
+
+    @property
+    def warm(self) -> tuple[str, ...]:
+        """Modules that are worth importing in the server, for this job and later ones."""
+
+    def run(self) -> T_co: ...
 
 
 @dataclass(frozen=True)
 class Request:
-    function: str
-    arguments: bytes
+    job: bytes
     """A pickled `Deferred`."""
     environment: dict[str, str]
     directory: str
@@ -44,5 +54,29 @@ class Answer:
 
 
 def imported_libraries() -> list[str]:
-    names = (name for name in list(sys.modules) if not name.startswith(_CHANGES_SETTINGS))
-    return [name for name in names if name.partition(".")[0] in _LIBRARIES]
+    """The modules of this process that are safe to import in the warm server."""
+    names = []
+    for name in list(sys.modules):
+        library = library_of(name)
+        if library.preload == "server" and not name.startswith(library.never_preload):
+            names.append(name)
+    return names
+
+
+@dataclass
+class CurrentJob:
+    """What code behind the warm server can know of its job."""
+
+    scratch: Path = field(default_factory=Path)
+    """A private folder, which the server removes when the job has ended."""
+    tell: Callable[[str], None] = lambda text: None
+    imported: dict[str, None] = field(default_factory=dict)
+    """The library modules that the job's ranks had to import for themselves."""
+
+
+current_job = CurrentJob()
+
+
+def announce(text: str) -> None:
+    """Show the caller what the job is doing."""
+    current_job.tell(text)

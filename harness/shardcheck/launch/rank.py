@@ -18,23 +18,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardcheck.compat.cuda_placement import wrap_gpu_indices
-from shardcheck.compat.fsdp_on_cpu import enable_fsdp_on_cpu, set_ranks_per_node
-from shardcheck.compat.fsdp_on_gloo import divide_after_summing
-from shardcheck.compat.process import make_repeatable
-from shardcheck.compat.versions import moved_api
-from shardcheck.errors import BadInput
+from shardcheck.data.events import Ending, Heartbeat
+from shardcheck.errors import BadInput, reason_of
 from shardcheck.launch import groups, on_gpu
 from shardcheck.launch.device import assign_device
-from shardcheck.launch.events import Ending, Still
-from shardcheck.launch.frames import describe_exception
 from shardcheck.launch.link import Link
 from shardcheck.launch.pickling import Deferred
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.processes import flush_output
-from shardcheck.launch.progress import current_job
-from shardcheck.launch.protocol import imported_libraries
+from shardcheck.launch.protocol import current_job, imported_libraries
 from shardcheck.launch.scratch import keep_shared_memory_apart
+from shardcheck.launch.tracebacks import describe_exception
+from shardcheck.patching.versions import moved_api
 
 BEAT = 0.2
 _SEED = 7919
@@ -129,7 +124,10 @@ def live(
         rank.end(error)
     except Exception as error:
         fix = "check the network interface and the space in TMPDIR."
-        rank.end(moved_api(error) or BadInput(f"Rank {rank.index} could not start: {error}", fix))
+        rank.end(
+            moved_api(error)
+            or BadInput(f"Rank {rank.index} could not start: {reason_of(error)}", fix)
+        )
     try:
         task(rank)
     except BadInput as error:
@@ -150,16 +148,12 @@ def _redirect_output(output: int) -> None:
 def _take_device(rank: Rank) -> None:
     placement = rank.placement
     if not placement.gpus:
-        enable_fsdp_on_cpu(placement.ranks_per_node)
         return
     index = placement.gpu_index(rank.index)
     if failure := on_gpu.open_gpu(placement, index):
         rank.end(failure)
     assign_device(f"cuda:{index}")
-    set_ranks_per_node(placement.ranks_per_node)
     on_gpu.use_math_attention()
-    if placement.shares_gpus:
-        wrap_gpu_indices(len(placement.gpus))
     if placement.backend == "gloo":
         on_gpu.gather_tensors_one_by_one("CUDA")
 
@@ -173,11 +167,9 @@ def _join(rank: Rank) -> None:
         store = dist.FileStore(str(rank.scratch / "store"), rank.world_size)
     os.environ.update(placement.environment(rank.index))  # A scenario's file may have changed it.
     backend = placement.backend
-    if backend == "gloo":
-        divide_after_summing()
-    elif not placement.nccl_alone:
+    if backend == "nccl" and not placement.nccl_alone:
         backend = groups.NCCL_AND_GLOO
-    make_repeatable()
+    _make_repeatable()
     # Forks share their random state, which would hide replicas that are never synchronised.
     _seed(_SEED + rank.index)
     groups.join_default_group(backend, store, rank.index, rank.world_size)
@@ -200,7 +192,7 @@ def _beat(rank: Rank, parent: int) -> NoReturn:
             position = _position_of(main)
             beats = beats + 1 if position == last else 0
             last = position
-            rank.emit(Still(beats, rank.link.activity if rank.link else None))
+            rank.emit(Heartbeat(beats, rank.link.activity if rank.link else None))
     finally:
         os._exit(1)
 
@@ -208,3 +200,14 @@ def _beat(rank: Rank, parent: int) -> NoReturn:
 def _position_of(thread: int) -> tuple[int, int]:
     frame = sys._current_frames()[thread]
     return id(frame.f_code), frame.f_lasti
+
+
+def _make_repeatable() -> None:
+    torch.set_num_threads(1)
+    # This also fills `torch.empty` with NaN, which exposes tensors that are never initialised.
+    # The public setter would import the whole compiler first.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    # Importing torch's own test classes makes the public setter raise.
+    torch._C._set_cudnn_benchmark(False)
+    # Compiled kernels differ with the graph around them, and hide modules from the recorder.
+    torch.compiler.set_stance("force_eager")

@@ -13,9 +13,9 @@ from typing import Literal
 
 import torch.distributed as dist
 
+from shardcheck.data.events import Ending, RankLog
 from shardcheck.errors import BadInput
 from shardcheck.launch.cluster import PAUSE, SILENCE, Cluster
-from shardcheck.launch.events import Ending, RankLog
 from shardcheck.launch.forks import Event, Forks
 from shardcheck.launch.rank import BEAT
 

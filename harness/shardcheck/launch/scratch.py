@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardcheck.compat.patching import Function, patch
+from shardcheck.patching import Function, patch
 
 # A socket's path has 104 bytes, of which a script's TMPDIR and multiprocessing add about 60.
 _LONGEST_PATH = 36

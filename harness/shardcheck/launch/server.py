@@ -9,7 +9,6 @@ import gc
 import importlib
 import os
 import pickle
-import pkgutil
 import signal
 import socket
 import sys
@@ -20,15 +19,14 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shardcheck.compat.patching import Function, patch
 from shardcheck.launch import driver
 from shardcheck.launch.forking import start_spare
-from shardcheck.launch.frames import is_users
 from shardcheck.launch.isolation import answer
 from shardcheck.launch.processes import adopt_orphans, end_descendants, end_job, exit_now
-from shardcheck.launch.progress import current_job
-from shardcheck.launch.protocol import Request, TouchedDriver
+from shardcheck.launch.protocol import Request, TouchedDriver, current_job
 from shardcheck.launch.scratch import scratch_folder
+from shardcheck.patching import Function, patch
+from shardcheck.patching.user_code import is_users
 
 _asked_to_stop = threading.Event()
 
@@ -111,8 +109,7 @@ def _execute(request: Request) -> object:
     importlib.invalidate_caches()
     patch(SourceFileLoader, "set_data", _cache_only_libraries)
     start_spare()
-    function = pkgutil.resolve_name(request.function)
-    return function(*pickle.loads(request.arguments).get())
+    return pickle.loads(request.job).get().run()
 
 
 def _cache_only_libraries(

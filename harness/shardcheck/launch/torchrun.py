@@ -33,13 +33,13 @@ def this_worker() -> Worker | None:
         ) from None
 
 
-def speaks_for_all() -> bool:
+def is_rank_zero() -> bool:
     """Whether this process is the one that reads the baseline and writes the report."""
     worker = this_worker()
     return worker is None or worker.rank == 0
 
 
-def on_its_ranks(options: Options) -> Options:
+def with_torchrun_world_size(options: Options) -> Options:
     """Under torchrun the ranks exist already."""
     if (worker := this_worker()) is None:
         return options

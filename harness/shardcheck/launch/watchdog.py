@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from shardcheck.data.events import Collective, Ending, Heartbeat, RankLog, disagreement_at
 from shardcheck.errors import BadInput
-from shardcheck.launch.events import Collective, Ending, RankLog, Still, disagreement_at
 from shardcheck.launch.forks import Forks
 from shardcheck.launch.placement import Placement, UnusableGpus
-from shardcheck.launch.progress import current_job
+from shardcheck.launch.protocol import current_job
 from shardcheck.launch.rank import BEAT, Imported, Task
 from shardcheck.launch.remote import RemoteForks, serve_rank_zero
-from shardcheck.launch.torchrun import speaks_for_all
+from shardcheck.launch.torchrun import is_rank_zero
 
 _DEADLOCK_BEATS = 8
 _GRACE = 2.0
@@ -32,7 +32,7 @@ class _Run:
         self.logs = [RankLog() for _ in range(world_size)]
         self.is_over = False
         self.has_conflict = False
-        self._still: dict[int, Still] = {}
+        self._still: dict[int, Heartbeat] = {}
         self._heard_at = [time.monotonic()] * world_size
         self._crashed_at: float | None = None
         self._interned: dict[Collective, Collective] = {}
@@ -45,7 +45,7 @@ class _Run:
         self._still.pop(rank, None)
         self._heard_at[rank] = time.monotonic()
         match event:
-            case Still():
+            case Heartbeat():
                 self._still[rank] = event
             case Collective():
                 calls = log.collectives.setdefault((event.group, event.members), [])
@@ -110,11 +110,11 @@ def run_ranks(
         scratch = cluster.scratch / f"launch-{cluster.launches}"
     else:
         scratch = Path(tempfile.mkdtemp(dir=current_job.scratch))
-    forks = RemoteForks(cluster, len(tasks)) if cluster and speaks_for_all() else Forks()
+    forks = RemoteForks(cluster, len(tasks)) if cluster and is_rank_zero() else Forks()
     logs = None
     try:
         forks.start(tasks, placement, scratch)
-        if cluster and not speaks_for_all():
+        if cluster and not is_rank_zero():
             results = serve_rank_zero(forks, cluster, len(tasks))
         else:
             runs = [_Run(placement.world_size) for _ in tasks]

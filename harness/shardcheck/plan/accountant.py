@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from shardcheck.compat.autograd_position import in_backward, in_checkpoint
-from shardcheck.compat.fake_storage import Block, Storages
-from shardcheck.compat.trees import tensors_in
-from shardcheck.compat.units import local_part
+from shardcheck.data.memory import Memory, Part
+from shardcheck.options import Workload
+from shardcheck.parallel.parameters import local_part
 from shardcheck.plan.describe import collective_kind
-from shardcheck.plan.ledger import Ledger
-from shardcheck.plan.position import Position
+from shardcheck.plan.fake.storage import Block, Storages
+from shardcheck.plan.ledger import Ledger, Position
+from shardcheck.record.autograd import in_backward, in_checkpoint
 from shardcheck.record.inventory import Inventory
-from shardcheck.report.memory import Memory, Part, Workload
+from shardcheck.record.probes.checkpointing import CheckpointDetector
+from shardcheck.record.trees import tensors_in
 
 
 @dataclass
@@ -41,9 +42,7 @@ class Accountant:
         self.collectives: list[tuple[int, str, int]] = []
         """The step, the operation and its bytes."""
         self.optimizer_steps = 0
-        self.unchecked: dict[str, None] = {}
-        """The modules that have checkpointing switched on, and ran in eval mode."""
-        self.checkpoints = False
+        self.checkpointing = CheckpointDetector()
         self._ledger = Ledger()
         self._inventory: Inventory | None = None
         self._offloaded: set[str] = set()
@@ -66,6 +65,7 @@ class Accountant:
         self._inventory = inventory
         self._offloaded = {name for name, unit in inventory.owners.items() if unit.settings.offload}
         self.position.follow(inventory.paths)
+        register_module_forward_pre_hook(self._before_forward)
         register_module_forward_hook(self._after_forward)
         register_optimizer_step_pre_hook(self._before_update)
         register_optimizer_step_post_hook(self._after_update)
@@ -133,11 +133,13 @@ class Accountant:
             on_host = not self._ledger.on_host.isdisjoint(self._blocks(tensors_in(parameter)))
             self._assign(state, "optimizer", on_host)
 
+    def _before_forward(self, module: nn.Module, _inputs: object) -> None:
+        assert self._inventory is not None
+        is_training = torch.is_grad_enabled() or in_checkpoint()
+        if is_training and module in self._inventory.paths:
+            self.checkpointing.see(self._inventory.paths[module], module)
+
     def _after_forward(self, module: nn.Module, _inputs: object, output: Any) -> None:
-        self.checkpoints = self.checkpoints or in_checkpoint()
-        is_switched_on = vars(module).get("gradient_checkpointing") is True
-        if is_switched_on and not module.training and torch.is_grad_enabled() and self._inventory:
-            self.unchecked[self._inventory.paths.get(module, "")] = None
         # Unless they are the shards themselves, its parameters are now the gathered ones.
         self._gathered += self._blocks(module.parameters(recurse=False))
         logits = getattr(output, "logits", None if self.position.depth else output)

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardcheck.data.plan import NAME_LISTS, Plan, Traffic, UnitGroup
 from shardcheck.errors import BadInput
+from shardcheck.options import Workload
 from shardcheck.plan.describe import in_tree_order
-from shardcheck.report.memory import Workload
-from shardcheck.report.plan import NAME_LISTS, Plan, Traffic, UnitGroup
 
 VERSION = 1
 MARGIN_PERCENT = 5

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from shardcheck.data.layout import enclosing
+from shardcheck.data.names import pattern_of
+from shardcheck.data.plan import NAME_LISTS, ROOT, Plan, PlanChange, Traffic, UnitGroup
+from shardcheck.data.quantities import counted, format_apart, format_count
 from shardcheck.plan.baseline import Peak
-from shardcheck.plan.folding import pattern_of
-from shardcheck.record.layout import enclosing
-from shardcheck.report.plan import NAME_LISTS, ROOT, Plan, PlanChange, Traffic, UnitGroup
-from shardcheck.report.quantities import counted, format_apart, format_count
 
 _GROUP_FIELDS = ("kind", "strategy", "precision", "parameters", "count")
 

@@ -4,16 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from shardcheck.plan.folding import Folder, natural_order, pattern_of
-from shardcheck.record.layout import (
-    NEVER_CALLED,
-    Layout,
-    Parameter,
-    Unit,
-    enclosing,
-    repeated_layers,
-)
-from shardcheck.report.plan import ROOT, Candidate, Plan, Traffic, UnitGroup
+from shardcheck.data.layout import NEVER_CALLED, Layout, Parameter, Unit, enclosing
+from shardcheck.data.names import Folder, natural_order, pattern_of
+from shardcheck.data.plan import ROOT, Candidate, Plan, Traffic, UnitGroup
 
 _SHORT_DTYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _KINDS = {
@@ -137,7 +130,7 @@ def _candidates(layout: Layout) -> tuple[Candidate, ...]:
     for path in {path for name in names for path in enclosing(name) if path}:
         if (kind := layout.modules.get(path)) and kind not in NEVER_CALLED:
             paths_by_class[kind].add(path)
-    layers = repeated_layers(layout)
+    layers = layout.layers
     found = [_candidate(kind, paths, layout, layers) for kind, paths in paths_by_class.items()]
     return tuple(sorted(found, key=lambda each: (not each.is_layer, each.largest, each.kind)))
 

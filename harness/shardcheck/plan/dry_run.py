@@ -12,26 +12,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from shardcheck.compat.cuda_on_cpu import imitate_cuda
-from shardcheck.compat.cuda_placement import Placement, place_on
-from shardcheck.compat.fake_group import join_fake_group
-from shardcheck.compat.fake_tensors import FakeTensors, NeedsValues
-from shardcheck.compat.fsdp_on_cpu import enable_fsdp_on_cpu
-from shardcheck.compat.gpu_kernels import fuse_attention, use_gpu_defaults
-from shardcheck.compat.units import is_fsdp_module
+from shardcheck.data.facts import Checkpointing
+from shardcheck.data.finding import Location
+from shardcheck.data.layout import Layout
+from shardcheck.data.memory import Memory
 from shardcheck.errors import BadInput
-from shardcheck.launch.frames import current_user_line, describe_exception
+from shardcheck.fake_cuda.devices import DeviceMap
+from shardcheck.fake_cuda.runtime import imitate_cuda
+from shardcheck.integrations.hooks import on_fake_cuda
 from shardcheck.launch.isolation import ForkFailed, in_fork
-from shardcheck.launch.progress import announce
-from shardcheck.options import require_count
+from shardcheck.launch.protocol import announce
+from shardcheck.launch.tracebacks import describe_exception
+from shardcheck.options import Workload, require_count
+from shardcheck.parallel.fsdp import is_fsdp_module
+from shardcheck.parallel.fsdp_on_cpu import enable_fsdp_on_cpu, set_ranks_per_node
+from shardcheck.patching.user_code import current_user_line
+from shardcheck.patching.versions import moved_api
 from shardcheck.plan.accountant import Accountant
 from shardcheck.plan.describe import short_dtypes
+from shardcheck.plan.fake.distributed import join_fake_group
+from shardcheck.plan.fake.gpu_kernels import fuse_attention, use_gpu_defaults
+from shardcheck.plan.fake.tensors import FakeTensors, NeedsValues
 from shardcheck.plan.workload import loads_whole, pad, require_positions
+from shardcheck.programs.scenario.loop import build_loop, take_step
 from shardcheck.record.inventory import Inventory
-from shardcheck.record.layout import Layout
-from shardcheck.record.loop import build_loop, take_step
-from shardcheck.report.memory import Memory, Workload
-from shardcheck.report.model import Location
+from shardcheck.record.probes.checkpointing import force_train_mode
 from shardcheck.scenario import Loop, Scenario
 
 MAX_RANKS = 65_536
@@ -50,7 +55,7 @@ _ASSUMPTIONS = {
 
 
 @dataclass(frozen=True)
-class Job:
+class DryRunSetup:
     scenario: Scenario
     """At full size."""
     world_size: int
@@ -91,11 +96,10 @@ class DryRun:
     """What the whole model takes on the GPU before it is wrapped."""
     loaded_precision: str = ""
     is_small: bool = False
-    checkpoints: bool = False
-    """Some module runs under activation checkpointing."""
+    checkpointing: Checkpointing = field(default_factory=Checkpointing)
     is_in_eval: bool = False
-    unchecked: tuple[str, ...] = ()
-    """The modules whose checkpointing is switched on, and does nothing in eval mode."""
+    inactive: tuple[str, ...] = ()
+    """The modules whose checkpointing is switched on, and acts only in train mode."""
     optimizer_steps: int = 0
     batch: str | None = None
     """What it holds, if it is one of ours."""
@@ -103,7 +107,7 @@ class DryRun:
     failure: Failure | None = None
 
 
-def dry_run(job: Job) -> DryRun:
+def dry_run(job: DryRunSetup) -> DryRun:
     """A small model that cannot do without its values is run again, and gets them."""
     require_count("ranks", job.world_size, MAX_RANKS)
 
@@ -118,7 +122,7 @@ def dry_run(job: Job) -> DryRun:
 
 
 class _FakeRank:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: DryRunSetup) -> None:
         self._job, self._scenario, self._workload = job, job.scenario, job.workload
         self._result = DryRun()
         self._accountant = Accountant()
@@ -135,6 +139,8 @@ class _FakeRank:
             except BadInput:
                 raise
             except (Exception, SystemExit) as error:
+                if moved := moved_api(error):
+                    raise moved from None
                 if accountant.position.step and not isinstance(error, NeedsValues):
                     require_positions(self._unsharded, self._workload, error)
                 result.failure = _failure_of(error, computed)
@@ -143,8 +149,7 @@ class _FakeRank:
             result.memory = accountant.memory(self._workload)
         last = accountant.position.step
         result.collectives = [call[1:] for call in accountant.collectives if call[0] == last]
-        result.unchecked = tuple(accountant.unchecked)
-        result.checkpoints = accountant.checkpoints
+        result.checkpointing = accountant.checkpointing.fact()
         result.optimizer_steps = accountant.optimizer_steps
         if computed:
             self._note_assumption("computed")
@@ -153,8 +158,10 @@ class _FakeRank:
     def _train(self) -> None:
         self._announce("building the model")
         loop = build_loop(self._scenario, rank=0, on_model=self._loaded)
-        if self._job.train_mode or self._workload.eval:
-            loop.model.train(self._job.train_mode)
+        if self._job.train_mode:
+            force_train_mode()
+        elif self._workload.eval:
+            loop.model.eval()
         loop.next_batch = self._prepared(loop.next_batch)
         inventory = Inventory({"": loop.model}, self._unsharded)
         self._result.layout = inventory.layout()
@@ -209,14 +216,15 @@ def _become_rank_zero(world_size: int, workload: Workload) -> None:
     per_node = math.gcd(world_size, _GPUS_PER_NODE) if world_size > _GPUS_PER_NODE else world_size
     os.environ.update(RANK="0", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(per_node))
-    enable_fsdp_on_cpu(per_node)
+    enable_fsdp_on_cpu()
+    set_ranks_per_node(per_node)
     fuse_attention()
     if not workload.cpu_kernels:
         use_gpu_defaults()
     join_fake_group(world_size)
-    on_cpu = Placement(torch.device("cpu"), on_use=lambda: None)
-    place_on(on_cpu)
+    on_cpu = DeviceMap(torch.device("cpu"), on_use=lambda: None)
     imitate_cuda(on_cpu)
+    on_fake_cuda.apply(on_cpu)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     torch.compiler.set_stance("force_eager")

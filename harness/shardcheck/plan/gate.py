@@ -4,13 +4,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from shardcheck.data.finding import Finding
+from shardcheck.data.plan import Plan, PlanChange
+from shardcheck.options import Workload
 from shardcheck.plan import baseline
 from shardcheck.plan.baseline import Baseline, Peak
 from shardcheck.plan.changes import peak_changes, plan_changes
 from shardcheck.report import files
-from shardcheck.report.memory import Workload
-from shardcheck.report.model import Finding, Report
-from shardcheck.report.plan import Plan, PlanChange
+from shardcheck.report.model import Report
 
 CHECK = "baseline"
 

@@ -3,21 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from shardcheck.data.finding import Finding
+from shardcheck.data.memory import PARTS, Memory, Moment
+from shardcheck.data.quantities import format_apart, format_bytes
 from shardcheck.errors import BadInput
-from shardcheck.options import Options
+from shardcheck.options import Options, Workload
 from shardcheck.plan.dry_run import DryRun, dry_run
 from shardcheck.plan.planner import job_for, report_of
 from shardcheck.plan.remedies import try_remedies
-from shardcheck.report.memory import PARTS, Memory, Moment, Workload
-from shardcheck.report.model import Finding, Report
-from shardcheck.report.quantities import format_apart, format_bytes
+from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
 
 CHECK = "memory"
 
-_IN_EVAL_MODE = (
-    "Checkpointing is switched on, but the model is in eval mode, where transformers skips it."
-)
+_IN_EVAL_MODE = "Checkpointing is switched on, but the model is in eval mode, where it is skipped."
 _NOTABLE_LOAD = 2**30
 
 
@@ -31,6 +30,9 @@ def memory_report(
             f"This model's memory depends on its data{run.failure.where}: {run.failure.error}.",
             "give that tensor a fixed shape in a Scenario, such as that of its worst case.",
         )
+    if run.checkpointing.suspects:
+        in_train_mode = dry_run(replace(job, train_mode=True, label="trying train mode"))
+        run.inactive = run.checkpointing.inactive(in_train_mode.checkpointing)
     report = report_of(job, run, options, with_memory=True)
     report = replace(report, plan=report.plan and replace(report.plan, candidates=()))
     if run.memory is None:
@@ -61,17 +63,15 @@ def _notes(run: DryRun) -> Iterator[str]:
 
 def _findings(run: DryRun, memory: Memory) -> Iterator[Finding]:
     limit = memory.limit_bytes or memory.needed_bytes
-    if memory.running.total > limit and run.unchecked:
+    if memory.running.total > limit and run.inactive:
         message = f"{_excess(memory.running, limit)}\n{_IN_EVAL_MODE}"
-        yield Finding(
-            CHECK, "error", message, _fix(memory), "checkpointing-inactive", run.unchecked
-        )
+        yield Finding(CHECK, "error", message, _fix(memory), "checkpointing-inactive", run.inactive)
     elif memory.running.total > limit:
         yield Finding(CHECK, "error", _excess(memory.running, limit), _fix(memory), "over-limit")
-    elif run.unchecked:
+    elif run.inactive:
         message = f"Nothing is recomputed\n{_IN_EVAL_MODE}"
         fix = "call model.train(); from_pretrained returns a model in eval mode."
-        yield Finding(CHECK, "warning", message, fix, "checkpointing-inactive", run.unchecked)
+        yield Finding(CHECK, "warning", message, fix, "checkpointing-inactive", run.inactive)
     if memory.loading.total > limit and (run.loaded_bytes or memory.running.total <= limit):
         cause = "loaded-whole" if run.loaded_bytes else "over-limit"
         yield Finding(CHECK, "error", _excess(memory.loading, limit), _fix(memory), cause)

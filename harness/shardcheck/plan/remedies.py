@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from shardcheck.compat.fsdp_overrides import add_units, compute_in
+from shardcheck.data.layout import NEVER_CALLED, Layout, enclosing
+from shardcheck.data.memory import Memory, Remedy
 from shardcheck.errors import BadInput
 from shardcheck.plan.describe import owners_of, unit_paths
-from shardcheck.plan.dry_run import DryRun, Job, dry_run
+from shardcheck.plan.dry_run import DryRun, DryRunSetup, dry_run
+from shardcheck.plan.fsdp_overrides import add_units, compute_in
 from shardcheck.plan.workload import enable_checkpointing, with_model_changed
-from shardcheck.record.layout import NEVER_CALLED, Layout, enclosing, repeated_layers
-from shardcheck.report.memory import Memory, Remedy
 
 _WORTH_A_UNIT = 0.1
 """The share of its unit's parameters from which a module is split off."""
@@ -24,7 +24,7 @@ _MOST_GROWTH = 64
 class _Change:
     name: str
     text: str
-    apply: Callable[[Job], Job]
+    apply: Callable[[DryRunSetup], DryRunSetup]
 
 
 _META = _Change(
@@ -34,7 +34,7 @@ _META = _Change(
 )
 
 
-def try_remedies(job: Job, run: DryRun, limit: int) -> tuple[Remedy, ...]:
+def try_remedies(job: DryRunSetup, run: DryRun, limit: int) -> tuple[Remedy, ...]:
     """Each change alone; if none is enough, they are added up, the best first, until they are."""
     assert run.memory is not None
     trials = _Trials(job, limit)
@@ -51,7 +51,7 @@ def try_remedies(job: Job, run: DryRun, limit: int) -> tuple[Remedy, ...]:
 
 
 class _Trials:
-    def __init__(self, job: Job, limit: int) -> None:
+    def __init__(self, job: DryRunSetup, limit: int) -> None:
         self.job, self.limit = job, limit
         self.remedies: dict[str, Remedy] = {}
         self._known: dict[str, Memory | None] = {}
@@ -92,9 +92,9 @@ def _add_up(trials: _Trials, base: list[_Change], changes: list[_Change]) -> Non
 
 def _changes(run: DryRun) -> Iterator[_Change]:
     assert run.layout is not None
-    if run.unchecked:
+    if run.inactive:
         yield _Change("train-mode", "call model.train(), so that checkpointing acts", _train)
-    elif not run.checkpoints:
+    elif not run.checkpointing.checkpointed:
         also = ", and call model.train()" if run.is_in_eval else ""
         change = _to_model("checkpointing", f"checkpoint each layer{also}", enable_checkpointing)
         yield replace(change, apply=lambda job: _train(change.apply(job))) if also else change
@@ -117,7 +117,7 @@ def _to_model(name: str, text: str, change: Callable[[nn.Module], object]) -> _C
     )
 
 
-def _train(job: Job) -> Job:
+def _train(job: DryRunSetup) -> DryRunSetup:
     return replace(job, train_mode=True)
 
 
@@ -142,7 +142,7 @@ def _more_ranks(world_size: int, memory: Memory, limit: int) -> _Change:
 def _finer_units(layout: Layout) -> set[str]:
     """The layers, if they are not units yet; otherwise the large parts of each unit."""
     wrapped = unit_paths(layout)
-    layers = repeated_layers(layout)
+    layers = layout.layers
     paths = layers - wrapped or _large_parts(layout, wrapped | layers)
     split = (owners_of(parameter, paths | wrapped) for parameter in layout.parameters.values())
     return paths - {path for owners in split if len(owners) > 1 for path in owners}

@@ -9,30 +9,30 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shardcheck.errors import BadInput
-from shardcheck.hf.units import block_classes, modules_of
-from shardcheck.report.memory import Workload
-from shardcheck.report.quantities import counted
-from shardcheck.scenario import Loop, Scenario
+from shardcheck.data.quantities import counted
+from shardcheck.errors import BadInput, reason_of
+from shardcheck.options import Workload
+from shardcheck.parallel.wrapping import layers_of
+from shardcheck.scenario import Loop, Scenario, is_resizable
 
 _POSITION_OFFSET = 2
 """RoBERTa and its kin start counting there."""
 
 
 def at_full_size(scenario: Scenario, workload: Workload) -> Scenario:
-    if scenario.origin and _is_ours(scenario.model):
+    if scenario.origin and is_resizable(scenario.model):
         full = scenario.origin.full_size(workload.seq_len, workload.batch_size)
         # Without a config, keep whatever the user has put in place of our policy or loop.
-        batch = full.batch if _is_ours(scenario.batch) else scenario.batch
+        batch = full.batch if is_resizable(scenario.batch) else scenario.batch
         grown = replace(scenario, model=full.model, batch=batch, origin=full.origin)
-        scenario = full if scenario.origin.environment else grown
-    if (workload.seq_len or workload.batch_size) and not _is_ours(scenario.batch):
+        scenario = full if scenario.origin.has_config else grown
+    if (workload.seq_len or workload.batch_size) and not is_resizable(scenario.batch):
         raise BadInput(
             "A sequence length or batch size applies to --model; a Scenario brings its own batch.",
             "leave it out, and set the size in the scenario's `batch`.",
         )
     if workload.forward_only:
-        step = _forward_without_labels if _is_ours(scenario.batch) else _forward_with_loss
+        step = _forward_without_labels if is_resizable(scenario.batch) else _forward_with_loss
         scenario = replace(scenario, step=step, schedule=None)
     if workload.checkpointing:
         scenario = with_model_changed(scenario, enable_checkpointing)
@@ -41,7 +41,7 @@ def at_full_size(scenario: Scenario, workload: Workload) -> Scenario:
 
 def pad(batch: Any, scenario: Scenario, workload: Workload) -> str | None:
     """Pads a text batch of ours, as most real ones are, and says what it holds."""
-    if not _is_ours(scenario.batch):
+    if not is_resizable(scenario.batch):
         return None
     if "input_ids" not in batch:
         if workload.seq_len:
@@ -62,20 +62,15 @@ def require_positions(model: nn.Module, workload: Workload, error: BaseException
     if workload.seq_len and 0 < positions < workload.seq_len + _POSITION_OFFSET:
         raise BadInput(
             f"The model has {positions:,} positions, and fails on {workload.seq_len:,} tokens: "
-            f"{error}",
+            f"{reason_of(error)}",
             "give a shorter sequence length.",
         )
-
-
-def _is_ours(function: object) -> bool:
-    """Whether it came from a model's name, and so has a full size."""
-    return str(getattr(function, "__module__", "")).startswith("shardcheck.hf.")
 
 
 def loads_whole(scenario: Scenario, workload: Workload) -> bool:
     """accelerate leaves the model on the host, from where FSDP takes one unit at a time."""
     if workload.load == "auto":
-        return not (scenario.origin and scenario.origin.environment)
+        return not (scenario.origin and scenario.origin.has_config)
     return workload.load == "device"
 
 
@@ -96,7 +91,7 @@ def enable_checkpointing(model: nn.Module) -> None:
             old_name: Any = module.gradient_checkpointing_enable
             getattr(module, "activation_checkpointing_enable", old_name)()
             return
-    layers = modules_of(block_classes(model), model)
+    layers = layers_of(model) or layers_of(model, with_torch_classes=True)
     if not layers:
         raise BadInput(
             f"{type(model).__name__} has no repeated layers to checkpoint.",

@@ -1,1 +1,1 @@
-"""Watches a training loop from outside, and runs its plain reference."""
+"""Watches a training loop from outside, in one rank."""

@@ -2,15 +2,15 @@
 
 import math
 import zlib
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardcheck.record.trace import Sample
+from shardcheck.data.trace import Sample
 
 Array = NDArray[Any]
 
@@ -50,3 +50,22 @@ def digest(values: Array, seed: int = 0) -> int:
 def sample(values: Array, region: Hashable = None) -> Sample:
     spaced = values.ravel()[:: math.ceil(values.size / _SAMPLED) or 1]
     return Sample(region, digest(values), norm(values), spaced.real.astype(np.float64).tobytes())
+
+
+Item = TypeVar("Item")
+
+_ELEMENTS = 1 << 23
+
+
+def bucketed(items: Iterable[Item], numel: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Few collectives for a tiny model, and no second copy of a large one."""
+    bucket: list[Item] = []
+    total = 0
+    for item in items:
+        if bucket and total + numel(item) > _ELEMENTS:
+            yield bucket
+            bucket, total = [], 0
+        bucket.append(item)
+        total += numel(item)
+    if bucket:
+        yield bucket

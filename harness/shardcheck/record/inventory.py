@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from shardcheck.compat.units import (
-    LiveUnit,
+from shardcheck.data.layout import Layout, Parameter, Unit, is_within
+from shardcheck.parallel.fsdp import LiveUnit, units_in
+from shardcheck.parallel.parameters import (
     LocalParameter,
     Slot,
     class_name,
@@ -16,9 +17,7 @@ from shardcheck.compat.units import (
     module_paths,
     parameter_slots,
     tensor_in,
-    units_in,
 )
-from shardcheck.record.layout import Layout, Parameter, Unit, is_within
 
 
 class Inventory:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from shardcheck.compat.autograd import constant_factors
-from shardcheck.compat.trees import tensors_in
-from shardcheck.compat.units import LocalParameter, local_part
+from shardcheck.data.trace import Sample, Step
+from shardcheck.parallel.parameters import LocalParameter, local_part
 from shardcheck.record.arrays import Array, as_array, digest, norm, sample
+from shardcheck.record.autograd import constant_factors
 from shardcheck.record.inventory import Inventory
-from shardcheck.record.trace import Sample, Step
+from shardcheck.record.trees import tensors_in
 
 
 @dataclass

@@ -4,7 +4,8 @@ import gc
 
 from torch import nn
 
-from shardcheck.compat.units import class_name, is_fsdp_module, parameter_slots, unwrapped
+from shardcheck.parallel.fsdp import is_fsdp_module
+from shardcheck.parallel.parameters import class_name, parameter_slots, unwrapped
 from shardcheck.record.inventory import Inventory
 
 

@@ -2,13 +2,14 @@
 
 import random
 import zlib
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
-from shardcheck.compat.process import real_tensors
 from shardcheck.launch.device import device
 
 
@@ -43,3 +44,8 @@ def _generators() -> list[torch.Generator]:
 
 def random_digest() -> int:
     return zlib.crc32(b"".join(torch_random_state()))
+
+
+def real_tensors() -> AbstractContextManager[object]:
+    """Step outside any fake-tensor mode."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()

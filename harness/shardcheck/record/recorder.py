@@ -1,47 +1,78 @@
 """Watches one rank of any training loop from outside.
 
-A step is one or more backward passes followed by one or more optimizer updates. It closes when
-the next forward or backward begins, so that whatever the loop does to the weights after the
-optimizer still counts as that step's.
+[Note: The life of a step]
+A step is one or more backward passes followed by one or more optimizer updates. `hooks.py` turns
+torch's calls into the events below. The recorder keeps the step's numbers in its `Ledger`, tells
+the probes, and gives the oracles a `ComparisonPoint` four times:
+
+    event             what happens                                           point
+    enter_module      a new model is inventoried, and `Start` is sent        "start"
+    before_backward   the loss is added to the step
+    after_backward    the gradients are reduced                              "backward"
+    before_update     the program has clipped or unscaled them               "step"
+    after_update      the step counts as complete
+    close_step        `Step` is sent, and the stop policy is asked           "update"
+
+A step closes only when the next forward or backward begins, so that whatever the loop does to the
+weights after the optimizer still counts as that step's.
 """
 
 import contextlib
+import enum
 import functools
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardcheck.compat.collectives import Call, calling_unit, watch_collectives
-from shardcheck.compat.hooks import listen
-from shardcheck.compat.units import dtype_name
+from shardcheck.data.events import Collective, Ending
+from shardcheck.data.facts import Note, StepCollectives, Unmirrored
+from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
-from shardcheck.launch.events import Collective, Ending
-from shardcheck.launch.frames import current_user_line
 from shardcheck.launch.rank import Rank
-from shardcheck.record import tolerance
-from shardcheck.record.facts import Note, Reached, Sent, Unmirrored
+from shardcheck.parallel import batch_numbers
+from shardcheck.parallel.parameters import dtype_name
+from shardcheck.patching.user_code import current_user_line
+from shardcheck.record.autograd import in_backward
+from shardcheck.record.collectives import Call, calling_unit, watch_collectives
+from shardcheck.record.hooks import listen
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.ledger import Ledger, gradient_norms
 from shardcheck.record.models import Models, outermost
-from shardcheck.record.probes import Probes
+from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
+from shardcheck.record.probes.probe import Probe
 from shardcheck.record.randomness import random_digest
-from shardcheck.record.replicas import Replicas
-from shardcheck.record.roles import Moment, Precision, Role
-from shardcheck.record.trace import Start
+from shardcheck.record.stopping import StopPolicy
 
 Arguments = ParamSpec("Arguments")
 
-# A loss scaler halves its way down from 2**16 before it takes a step.
-_MOST_SKIPPED_STEPS = 32
 # The first step also pays for set-up.
 _STEADY_STEP = 2
+
+
+class State(enum.Enum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()
+    EVALUATION = enum.auto()
+    """A forward without gradients."""
+    EVALUATED = enum.auto()
+    """Idle after such a forward. Collectives still do not count as the step's."""
+    BACKWARD = enum.auto()
+    GRAD = enum.auto()
+    """A backward that fills no `.grad` of a known model, as that of `torch.autograd.grad`."""
+
+    @property
+    def is_idle(self) -> bool:
+        return self in (State.IDLE, State.EVALUATED)
+
+    @property
+    def is_backward(self) -> bool:
+        return self in (State.BACKWARD, State.GRAD)
 
 
 def _watching(
@@ -52,7 +83,8 @@ def _watching(
     @functools.wraps(method)
     def watch(self: "Recorder", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         # Backward runs in threads of its own on a GPU.
-        is_training = self._backward_depth or threading.current_thread() is threading.main_thread()
+        is_main = threading.current_thread() is threading.main_thread()
+        is_training = is_main or (self._state.is_backward and in_backward())
         if is_training and self.rank.is_this_process:
             try:
                 method(self, *args, **kwargs)
@@ -64,26 +96,29 @@ def _watching(
 
 
 class Recorder:
-    def __init__(self, rank: Rank, role: Role, replicas: Replicas | None) -> None:
+    def __init__(
+        self, rank: Rank, oracles: Sequence[Oracle], probes: Sequence[type[Probe]]
+    ) -> None:
         self.rank = rank
-        self.is_reference = replicas is not None
-        self._role, self.replicas = role, replicas
+        self.stop_policy = StopPolicy()
+        self._oracles = oracles
+        self._probes = [kind(rank.emit) for kind in probes]
         self._models = Models()
         self._ledger = Ledger()
-        self._probes = Probes(rank.emit, self.is_reference)
         self._precision = Precision()
+        # One entry for each call that is in progress. A nested call keeps its caller's state,
+        # unless it is a backward.
+        self._states = [State.IDLE]
         self._unit_names: dict[object, str] = {}
-        self._sent: list[tuple[str, int]] = []
-        self._module_depth = self._backward_depth = 0
-        self._accumulates = self._evaluates = False
-        self._policy_dtypes: list[torch.dtype] = []
+        self._collectives: list[tuple[str, int]] = []
         self._scaled: tuple[object, object] = (None, None)
-        self._steps = self._skipped = 0
-        self._reached: Reached | None = None
-        self._optimizers = 0
-        self._limit: int | None = None
+        self._steps = self._skipped = self._optimizers = 0
         listen(self)
         watch_collectives(self._note_collective)
+
+    @property
+    def _state(self) -> State:
+        return self._states[-1]
 
     @property
     def _inventory(self) -> Inventory:
@@ -91,19 +126,12 @@ class Recorder:
 
     # What a program may tell us.
 
-    def stop_after(self, steps: int) -> None:
-        """End this rank, wherever the program is, once it has taken that many steps."""
-        self._limit = steps
-
     def name_after(self, model: nn.Module) -> None:
         """Name parameters as this model does, whatever comes to wrap it."""
         self._models.anchor = model
 
     def note(self, text: str) -> None:
         self.rank.emit(Note(text))
-
-    def cannot_mirror(self, reason: str) -> None:
-        self.rank.emit(Unmirrored(reason))
 
     @_watching
     def watch_model(self, model: nn.Module) -> None:
@@ -116,140 +144,161 @@ class Recorder:
         if not self._ledger.step.is_complete:
             return
         self._skipped += self._ledger.step.skipped
-        if self.replicas:
-            self.replicas.looks.share_local_changes()
+        for oracle in self._oracles:
+            oracle.after_step()
         moved = self._ledger.movement(self._inventory)
-        self._probes.after_step()
-        self._role.weights(self._moment(moved, moved))
-        noise = tolerance.kernel_noise(self._compute_dtype)
+        for probe in self._probes:
+            probe.after_step()
+        self._compare("update", moved, moved)
+        noise = max((oracle.loss_noise(self._precision) for oracle in self._oracles), default=0.0)
         step = self._ledger.close(self._inventory, moved, noise)
-        # The reference's weights have been compared already, and a long run adds up.
-        self.rank.emit(replace(step, moved={}, weights={}) if self.is_reference else step)
+        if not all(oracle.needs_weights for oracle in self._oracles):
+            step = replace(step, moved={}, weights={})
+        self.rank.emit(step)
         self._steps += 1
         if self._steps <= _STEADY_STEP:
-            self.rank.emit(Sent(tuple(self._sent)))
-        self._sent.clear()
-        if self._steps - self._skipped == self._limit or (
-            self._limit and self._skipped > _MOST_SKIPPED_STEPS
-        ):
+            self.rank.emit(StepCollectives(tuple(self._collectives)))
+        self._collectives.clear()
+        if self.stop_policy.is_due(self._steps - self._skipped, self._skipped):
             self.rank.end(Ending("finished"))
 
     def finish(self) -> None:
         if not self._steps and self._ledger.step.losses:
-            # It updates the weights by hand, or not at all: the weights will tell which.
+            # The program updates the weights by hand, or not at all. The weights will tell which.
             self._ledger.step.updates += 1
         self.close_step()
 
     def crashed(self, error: BaseException) -> None:
         # The model may be in any state now; the crash itself matters more than its evidence.
         with contextlib.suppress(Exception):
-            self._probes.crashed(error)
+            for probe in self._probes:
+                probe.crashed(error)
             self.close_step()
 
     # What torch tells us.
 
     @_watching
     def enter_module(self, module: nn.Module, inputs: object) -> None:
-        if not (self._module_depth or self._backward_depth):
+        state = self._state
+        if state.is_idle:
             self._enter_model(module, inputs)
-        self._module_depth += 1
-        if torch.is_autocast_enabled(kind := self._device_type):
-            self._precision.autocast = torch.get_autocast_dtype(kind)
-        self._probes.enter(module, inputs)
+            state = State.FORWARD if torch.is_grad_enabled() else State.EVALUATION
+        self._states.append(state)
+        if torch.is_autocast_enabled(self._device_type):
+            self._precision.autocast = torch.get_autocast_dtype(self._device_type)
+        for probe in self._probes:
+            probe.enter(module, inputs)
 
     @_watching
     def leave_module(self, module: nn.Module, output: object) -> None:
-        self._module_depth -= 1
-        self._probes.leave(module, output)
-        if not (self._module_depth or self._backward_depth):
-            self._probes.after_forward()
-            if self.replicas and not torch.is_grad_enabled():
-                self.replicas.release_all()
+        left = self._states.pop()
+        for probe in self._probes:
+            probe.leave(module, output)
+        if not self._state.is_idle:
+            return
+        self._states[-1] = State.EVALUATED if left is State.EVALUATION else State.IDLE
+        for probe in self._probes:
+            probe.after_forward()
+        if not torch.is_grad_enabled():
+            for oracle in self._oracles:
+                oracle.after_evaluation()
 
     @_watching
     def before_backward(self, losses: Sequence[Tensor], accumulates: bool) -> None:
-        self._backward_depth += 1
-        if self._backward_depth > 1:
+        if self._state.is_backward:
+            self._states.append(self._state)
             return
-        self._accumulates = accumulates and bool(self._inventory.parameters)
-        if self._accumulates:
-            self.close_step()
-            loss, scaled = self._scaled
-            is_scaled = isinstance(loss, Tensor) and losses[0] is scaled
-            self._ledger.step.add_loss([loss] if is_scaled else losses)  # type: ignore[list-item]
-            self._probes.before_backward()
-            if self.replicas:
-                self.replicas.before_backward()
+        self._states.append(
+            State.BACKWARD if accumulates and self._inventory.parameters else State.GRAD
+        )
+        if self._state is State.GRAD:
+            return
+        self.close_step()
+        loss, scaled = self._scaled
+        is_scaled = isinstance(loss, Tensor) and losses[0] is scaled
+        self._ledger.step.add_loss([loss] if is_scaled else losses)  # type: ignore[list-item]
+        for probe in self._probes:
+            probe.before_backward()
+        for oracle in self._oracles:
+            oracle.before_backward()
 
     @_watching
     def after_backward(self, completed: bool) -> None:
-        self._backward_depth -= 1
-        if self._backward_depth or not (completed and self._accumulates):
+        left = self._states.pop()
+        if self._state.is_backward or left is State.GRAD or not completed:
             return
-        for unit in self._inventory.units:
+        inventory = self._inventory
+        for unit in inventory.units:
             unit.wait_for_gradients()
-        self._probes.after_backward()
-        synced = self.replicas.after_backward() if self.replicas else self._synced_names()
-        self._note_reached()
-        norms = self._ledger.step.reduced = gradient_norms(self._inventory.parameters)
-        self._role.gradients("backward", self._moment(self._trainable(synced), norms))
+        for probe in self._probes:
+            probe.after_backward()
+        unsynced = {name for name, unit in inventory.owners.items() if not unit.syncs}
+        for oracle in self._oracles:
+            unsynced.update(oracle.after_backward())
+        norms = self._ledger.step.reduced = gradient_norms(inventory.parameters)
+        self._compare(
+            "backward", [name for name in self._trainable() if name not in unsynced], norms
+        )
 
     @contextlib.contextmanager
     def applying_fsdp(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         self.close_step()
-        if self.replicas:
-            self.replicas.release_all()
+        for oracle in self._oracles:
+            oracle.before_fsdp()
         self._models.forget()
-        self._probes.before_fsdp(modules)
+        for probe in self._probes:
+            probe.before_fsdp(modules)
         yield
-        self._probes.after_fsdp(modules)
+        for probe in self._probes:
+            probe.after_fsdp(modules)
 
     @contextlib.contextmanager
     def emptying(self, module: nn.Module) -> Iterator[None]:
-        self._probes.before_to_empty(module)
+        for probe in self._probes:
+            probe.before_to_empty(module)
         yield
-        self._probes.after_to_empty(module)
+        for probe in self._probes:
+            probe.after_to_empty(module)
 
     @_watching
     def optimizer_built(self, optimizer: Optimizer) -> None:
         self._optimizers += 1
-        self._probes.optimizer_built(optimizer)
+        for probe in self._probes:
+            probe.optimizer_built(optimizer)
         self.loading_data()
 
     @_watching
     def loading_data(self) -> None:
         if not self._inventory.parameters:
-            self._role.random_point()
+            for oracle in self._oracles:
+                oracle.before_random_draw()
 
     @_watching
     def summed(self, part: Tensor, total: Tensor) -> None:
         if self._ledger.step.losses and not self._ledger.step.is_complete:
-            self._role.summed(part, total)
+            for oracle in self._oracles:
+                oracle.summed(part, total)
 
     @_watching
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._backward_depth:
-            self.cannot_mirror("the optimizer steps inside backward")
+        if self._state.is_backward:
+            self.rank.emit(Unmirrored("the optimizer steps inside backward"))
         # Loading a checkpoint can step an optimizer before there has been any backward.
         elif self._ledger.step.losses:
-            if self.replicas:
-                self.replicas.before_update()
-                self._note_reached()
-            self._probes.before_update(optimizer)
-            if noise := tolerance.optimizer_noise(optimizer):
-                held = (tensor for group in optimizer.param_groups for tensor in group["params"])
-                self._precision.optimizer_noise.update(dict.fromkeys(held, noise))
-                self.note(f"{type(optimizer).__name__}'s updates are compared only to {noise:.0%}.")
+            for oracle in self._oracles:
+                oracle.before_update(optimizer)
+            for probe in self._probes:
+                probe.before_update(optimizer)
             norms = gradient_norms(self._inventory.parameters)
             self._ledger.step.applied.update(norms)
-            self._role.gradients("step", self._moment(self._trainable(None), norms))
+            self._compare("step", self._trainable(), norms)
 
     @_watching
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._backward_depth or not self._ledger.step.losses:
+        if self._state.is_backward or not self._ledger.step.losses:
             return
         self._ledger.step.updates += 1
-        is_last = self._steps - self._skipped + 1 == self._limit
+        is_last = self.stop_policy.is_due(self._steps - self._skipped + 1, self._skipped)
         # A fused optimizer skips by itself, and the scaler has yet to say whether it did.
         if is_last and self._optimizers == 1 and not hasattr(optimizer, "found_inf"):
             self.close_step()
@@ -264,9 +313,8 @@ class Recorder:
 
     def _enter_model(self, module: nn.Module, inputs: object) -> None:
         self.close_step()
-        self._evaluates = not torch.is_grad_enabled()
-        if self.replicas:
-            self.replicas.release_all()
+        for oracle in self._oracles:
+            oracle.before_forward()
         known = self._inventory.parameters
         if self._models.is_new(module):
             self._add_model(outermost(module))
@@ -274,79 +322,61 @@ class Recorder:
             self._start(known)
         if module in self._inventory.paths:
             self._ledger.step.add_inputs(inputs)
-            self._probes.before_forward()
+            for probe in self._probes:
+                probe.before_forward()
 
     def _add_model(self, root: nn.Module) -> None:
         known = self._inventory.parameters
-        if self.replicas:
-            for unit in self.replicas.units.values():
-                unit.restore_ties()
-                unit.move_to_storage_device()
+        for oracle in self._oracles:
+            oracle.before_new_model()
         self._models.add(root)
         self._start(known)
 
     def _start(self, known: Collection[str]) -> None:
         inventory = self._inventory
         layout = inventory.layout()
-        weights = {name: parameter.weight() for name, parameter in inventory.parameters.items()}
-        if any(weight.is_meta for weight in weights.values()):
-            # It cannot run like this. Left alone, it says so in torch's own words.
+        if any(parameter.weight().is_meta for parameter in inventory.parameters.values()):
+            # A model on the meta device cannot run, and torch will say so in its own words.
             self.rank.emit(Start(layout, {}, {}, 0))
             self._models.forget()
             return
         self._unit_names = {
             live.core: unit.name for live, unit in zip(inventory.units, layout.units, strict=True)
         }
-        if self.replicas:
-            self.replicas.track(inventory)
-            handles = (parameter.handle for parameter in inventory.parameters.values())
-            if inventory.units or any(isinstance(handle, DTensor) for handle in handles):
-                self.cannot_mirror(
-                    "the model is sharded by more than FSDP, as in tensor parallelism"
-                )
-                self.rank.end(Ending("finished"))
-        new = [name for name in weights if name not in known]
+        for oracle in self._oracles:
+            oracle.track(inventory)
+        new = [name for name in inventory.parameters if name not in known]
         random_state = random_digest()
-        self._probes.look_at(inventory)
-        self._probes.start(layout)
-        self._role.start(self._moment(new))
+        for probe in self._probes:
+            probe.inventory = inventory
+            probe.start(layout)
+        self._compare("start", new, {})
         samples, buffers = self._ledger.open(inventory, new), self._ledger.buffers(inventory)
-        self.rank.emit(Start(layout, samples, buffers, random_state))
-        dtypes = [unit.settings.param_dtype for unit in layout.units]
-        self._policy_dtypes = [getattr(torch, name) for name in dtypes if name]
-
-    @property
-    def _compute_dtype(self) -> torch.dtype:
-        return tolerance.coarsest(self._precision.autocast, *self._policy_dtypes)
+        batch = batch_numbers(self.rank.world_size)[self.rank.index]
+        self.rank.emit(Start(layout, samples, buffers, random_state, batch))
+        dtypes = [getattr(torch, unit.settings.param_dtype or "float64") for unit in layout.units]
+        self._precision.policy = coarsest(torch.float64, *dtypes)
 
     @functools.cached_property
     def _device_type(self) -> str:
         return device().type
 
-    def _moment(self, names: Collection[str], norms: dict[str, float] | None = None) -> Moment:
-        return Moment(self._inventory, self._steps + 1, self._precision, names, norms or {})
+    def _compare(self, kind: Point, names: Collection[str], norms: Mapping[str, float]) -> None:
+        point = ComparisonPoint(
+            kind, self._steps + 1, self._inventory, self._precision, names, norms
+        )
+        for oracle in self._oracles:
+            oracle.compare(point)
 
-    def _synced_names(self) -> list[str]:
-        owners = self._inventory.owners
-        return [n for n in self._inventory.parameters if n not in owners or owners[n].syncs]
-
-    def _trainable(self, names: Collection[str] | None) -> list[str]:
+    def _trainable(self) -> list[str]:
         parameters = self._inventory.parameters
-        chosen = parameters if names is None else names
-        return [name for name in chosen if parameters[name].handle.requires_grad]
-
-    def _note_reached(self) -> None:
-        if self.replicas:
-            reached = Reached(frozenset(self.replicas.reached), frozenset(self.replicas.uneven))
-            if reached != self._reached:
-                self._reached = reached
-                self.rank.emit(reached)
+        return [name for name in parameters if parameters[name].handle.requires_grad]
 
     def _note_collective(self, call: Call) -> None:
-        if self._backward_depth and call.operation in ("all_reduce", "reduce_scatter"):
-            self._precision.reduce = tolerance.coarsest(self._precision.reduce, call.dtype)
+        if self._state.is_backward and call.operation in ("all_reduce", "reduce_scatter"):
+            self._precision.reduce = coarsest(self._precision.reduce, call.dtype)
         unit = self._unit_names.get(calling_unit()) if self._unit_names else None
-        if unit and (self._backward_depth or not self._evaluates):
-            self._sent.append((call.operation, call.nbytes))
+        if unit and self._state not in (State.EVALUATION, State.EVALUATED):
+            self._collectives.append((call.operation, call.nbytes))
         fields = {**vars(call), "dtype": dtype_name(call.dtype)}
         self.rank.emit(Collective(**fields, unit=unit, location=current_user_line()))

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardcheck.data.finding import Location
+from shardcheck.data.quantities import counted
 from shardcheck.report import summary
-from shardcheck.report.model import Location, Report
-from shardcheck.report.quantities import counted
+from shardcheck.report.model import Report
 
 # The runner keeps this many annotations of each level in a step, and this much of each message.
 _MOST_OF_A_LEVEL = 10

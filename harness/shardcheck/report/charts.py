@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shardcheck.report.memory import PARTS, Memory, Moment, Part
+from shardcheck.data.memory import PARTS, Memory, Moment, Part
 from shardcheck.report.model import Report
 
 WIDTH, HEIGHT = 880, 220

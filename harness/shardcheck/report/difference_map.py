@@ -1,13 +1,13 @@
 """Fits any number of parameters and steps on one screen, and never hides the worst."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from shardcheck.data.names import pattern_of
+from shardcheck.data.quantities import counted
 from shardcheck.report.charts import CHARACTER_WIDTH, WIDTH
-from shardcheck.report.quantities import counted
 
 ROW_HEIGHT = 16
 MOST_ROWS = MOST_COLUMNS = 40
@@ -21,7 +21,6 @@ LEVELS = {
 """From the best to the worst."""
 
 _LONGEST_LABEL = 58
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def _folded(rows: list[Row]) -> list[Row]:
     """A parameter that looks the same in every layer becomes one row, as in `layers.*.bias`."""
     families: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        families[_INDEX.sub("*", row.name)].append(row)
+        families[pattern_of(row.name)].append(row)
     folded = []
     for pattern, family in families.items():
         is_alike = len(family) > 1 and len({row.levels for row in family}) == 1

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import jinja2
 from markupsafe import Markup
 
+from shardcheck.data.memory import NOT_COUNTED, PARTS
+from shardcheck.data.quantities import format_bytes, format_count
 from shardcheck.report import charts, difference_map, summary
-from shardcheck.report.memory import NOT_COUNTED, PARTS
 from shardcheck.report.model import Report
-from shardcheck.report.quantities import format_bytes, format_count
 
 
 def to_html(reports: Sequence[Report], allowed: Sequence[Report] = ()) -> str:

@@ -4,11 +4,12 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from shardcheck.data.finding import Finding
+from shardcheck.data.memory import NOT_COUNTED, PARTS, Memory
+from shardcheck.data.plan import Plan, PlanChange
+from shardcheck.data.quantities import counted, format_bytes, format_count
 from shardcheck.report import summary
-from shardcheck.report.memory import NOT_COUNTED, PARTS, Memory
-from shardcheck.report.model import Finding, Report
-from shardcheck.report.plan import Plan, PlanChange
-from shardcheck.report.quantities import counted, format_bytes, format_count
+from shardcheck.report.model import Report
 
 # GitHub drops a step's whole summary if it is over 1 MiB.
 _BUDGET_BYTES = 1_000_000

@@ -1,142 +1,83 @@
-"""A prediction of one rank's GPU memory, as plain data."""
+"""A memory prediction, for the terminal."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, get_args
+from collections.abc import Iterator, Mapping
 
-from shardcheck.errors import BadInput
-from shardcheck.options import require_count
-from shardcheck.report.quantities import format_bytes
+from rich.text import Text
 
-Part = Literal["parameters", "gradients", "optimizer", "activations", "gathered", "logits", "other"]
-Phase = Literal["load", "wrap", "forward", "backward", "optimizer"]
-Load = Literal["auto", "device", "meta"]
+from shardcheck.data.memory import NOT_COUNTED, PARTS, Memory, Moment, Part, Remedy
+from shardcheck.data.quantities import format_bytes
+from shardcheck.options import Workload as Workload  # Programs import it from here too.
+from shardcheck.report.columns import aligned
+from shardcheck.report.model import Report
 
-PARTS: Mapping[Part, str] = {
-    "parameters": "parameters",
-    "gradients": "gradients",
-    "optimizer": "optimizer state",
-    "activations": "activations",
-    "gathered": "gathered units",
-    "logits": "logits",
-    "other": "optimizer scratch",
+_BAR_WIDTH = 60
+# Neighbours differ in their glyph too, for a log without colours.
+_INKS: Mapping[Part, tuple[str, str]] = {
+    "parameters": ("█", "blue"),
+    "gradients": ("▓", "magenta"),
+    "optimizer": ("▒", "cyan"),
+    "activations": ("░", "green"),
+    "gathered": ("▚", "yellow"),
+    "logits": ("▄", "red"),
+    "other": ("▀", "bright_black"),
 }
-NOT_COUNTED = ("the CUDA context", "NCCL buffers", "kernel workspaces", "fragmentation")
 
 
-@dataclass(frozen=True)
-class Workload:
-    """What is run, and how the model gets onto the GPU."""
-
-    seq_len: int | None = None
-    batch_size: int | None = None
-    checkpointing: bool = False
-    forward_only: bool = False
-    eval: bool = False
-    unpadded: bool = False
-    """No sequence is padded, so transformers needs no attention mask."""
-    load: Load = "auto"
-    """`device`: whole, before it is wrapped. `meta`: one unit at a time."""
-    cpu_kernels: bool = False
-    """Take the CPU's dropout and optimizers, to compare with a run there."""
-
-    def __post_init__(self) -> None:
-        if self.seq_len is not None:
-            require_count("tokens in a sequence", self.seq_len, 2**24)
-        if self.batch_size is not None:
-            require_count("examples in a batch", self.batch_size, 2**20)
-        if self.load not in get_args(Load):
-            raise BadInput(f"{self.load!r} is not a way to load.", "choose device, meta or auto.")
+def memory_lines(report: Report) -> Iterator[Text]:
+    if (memory := report.memory) is None:
+        return
+    peak = f"{format_bytes(memory.peak_bytes)} per rank"
+    caveat = "; loading takes more" if memory.needed_bytes > memory.peak_bytes else ""
+    yield Text.assemble((f"Memory  {peak}", "bold"), f" at the peak, {memory.peak.where}{caveat}")
+    scale = max(memory.needed_bytes, memory.limit_bytes or 0, 1)
+    yield from _bars(memory, scale)
+    yield Text()
+    yield from _parts(memory.running)
+    if memory.host_bytes:
+        yield Text(f"  Offloaded to the host: {format_bytes(memory.host_bytes)} per rank.")
+    yield Text(f"  Not counted: {', '.join(NOT_COUNTED)}.", "dim")
+    if memory.remedies:
+        yield Text()
+        yield Text.assemble(("Remedies", "bold"), "  each with its simulated peak")
+        ranked = sorted(memory.remedies, key=lambda each: (not each.peak_bytes, each.peak_bytes))
+        yield from aligned(map(_remedy, ranked))
 
 
-@dataclass(frozen=True)
-class Moment:
-    step: int
-    """From 1; 0 while the model is loaded and wrapped."""
-    phase: Phase
-    module: str | None
-    """The path of the innermost module at work; "" is the root."""
-    parts: Mapping[Part, int]
-
-    @property
-    def total(self) -> int:
-        return sum(self.parts.values())
-
-    @property
-    def where(self) -> str:
-        """As in "in the forward pass of step 2, in lm_head"."""
-        if not self.step:
-            return f"while the model is {'loaded' if self.phase == 'load' else 'wrapped'}"
-        phase = "optimizer" if self.phase == "optimizer" else f"{self.phase} pass"
-        module = "" if self.module is None else f", in {self.module or 'the root module'}"
-        return f"in the {phase} of step {self.step}{module}"
-
-    def to_dict(self) -> dict[str, Any]:
-        parts = {f"{part}_bytes": nbytes for part, nbytes in self.parts.items()}
-        place = {"step": self.step, "phase": self.phase, "module": self.module}
-        return {**place, "bytes": self.total, **parts}
+def _bars(memory: Memory, scale: int) -> Iterator[Text]:
+    moments = {"loading": memory.loading, memory.running.phase: memory.running}
+    rows = [
+        [Text(label, "dim"), Text(format_bytes(moment.total)), _bar(moment, scale)]
+        for label, moment in moments.items()
+    ]
+    if limit := memory.limit_bytes:
+        rule = "┤".rjust(round(_BAR_WIDTH * limit / scale), "─")
+        rows.append([Text("limit", "dim"), Text(format_bytes(limit)), Text(rule, "dim")])
+    return aligned(rows, right=(1,))
 
 
-@dataclass(frozen=True)
-class Remedy:
-    name: str
-    change: str
-    peak_bytes: int | None = None
-    """None if the changed set-up could not be simulated."""
-    running_bytes: int | None = None
-    """The peak of the steps, which is lower where loading sets the peak."""
-    fits: bool = False
-
-    @property
-    def outcome(self) -> str:
-        if self.peak_bytes is None or self.running_bytes is None:
-            return "could not be simulated"
-        if self.running_bytes == self.peak_bytes:
-            return format_bytes(self.peak_bytes)
-        return f"{format_bytes(self.running_bytes)}, after {format_bytes(self.peak_bytes)} to load"
+def _bar(moment: Moment, scale: int) -> Text:
+    bar, filled = Text(), 0
+    for part, nbytes in moment.parts.items():
+        filled += nbytes
+        glyph, colour = _INKS[part]
+        bar.append(glyph * (round(_BAR_WIDTH * filled / scale) - len(bar)), colour)
+    return bar
 
 
-@dataclass(frozen=True)
-class Memory:
-    workload: Workload
-    loading: Moment
-    """The highest point before the first step."""
-    running: Moment
-    """The highest point of the steps."""
-    timeline: tuple[Moment, ...] = ()
-    """A few hundred moments in order, each the highest of its stretch."""
-    host_bytes: int = 0
-    """What CPU offload keeps in host memory."""
-    limit_bytes: int | None = None
-    remedies: tuple[Remedy, ...] = ()
+def _parts(moment: Moment) -> Iterator[Text]:
+    yield Text(f"  The {format_bytes(moment.total)} {moment.where}:")
+    rows = [
+        [
+            Text.assemble(_INKS[part], f" {PARTS[part]}"),
+            Text(format_bytes(nbytes)),
+            Text(f"{nbytes / max(moment.total, 1):.0%}", "dim"),
+        ]
+        for part, nbytes in moment.parts.items()
+        if nbytes or part != "other"
+    ]
+    yield from aligned(rows, right=(1, 2))
 
-    @property
-    def peak(self) -> Moment:
-        """The highest point of all; when only the forward pass was asked for, of that pass."""
-        is_loading = self.loading.total > self.running.total and not self.workload.forward_only
-        return self.loading if is_loading else self.running
 
-    @property
-    def peak_bytes(self) -> int:
-        return self.peak.total
-
-    @property
-    def needed_bytes(self) -> int:
-        """What a limit must allow, since even a single forward pass needs the model loaded."""
-        return max(self.loading.total, self.running.total)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "peak_bytes": self.peak_bytes,
-            "phase": self.peak.phase,
-            "module": self.peak.module,
-            "loading_bytes": self.loading.total,
-            "running_bytes": self.running.total,
-            **{f"{part}_bytes": nbytes for part, nbytes in self.running.parts.items()},
-            "host_bytes": self.host_bytes,
-            "limit_bytes": self.limit_bytes,
-            "workload": asdict(self.workload),
-            "not_counted": list(NOT_COUNTED),
-            "remedies": [asdict(remedy) for remedy in self.remedies],
-            "timeline": [moment.to_dict() for moment in self.timeline],
-        }
+def _remedy(remedy: Remedy) -> list[Text]:
+    verdict = Text("fits", "green") if remedy.fits else Text("over" if remedy.peak_bytes else "?")
+    return [verdict, Text.assemble(f"{remedy.change}: ", (remedy.outcome, "bold"))]

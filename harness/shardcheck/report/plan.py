@@ -1,104 +1,97 @@
-"""A wrap plan, as plain data: what FSDP built, and what one step sends."""
+"""A wrap plan, for the terminal."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
 
-ROOT = "(root)"
-DRY_RUN = "fake"
-"""The backend of a report for which no real rank ran."""
-NAME_LISTS = {"outside": "in no unit", "ignored": "ignored", "tied": "tied", "frozen": "frozen"}
-"""The fields of a Plan that list parameters, and what each says of them."""
+from rich.text import Text
 
+from shardcheck.data.plan import DRY_RUN, NAME_LISTS, Candidate, Plan, PlanChange, UnitGroup
+from shardcheck.data.quantities import counted, format_bytes, format_count
+from shardcheck.report.columns import aligned
+from shardcheck.report.model import Report
 
-@dataclass(frozen=True)
-class UnitGroup:
-    """Units that differ only in an index, as repeated layers do."""
-
-    name: str
-    """`ROOT`, or a path in which `*` stands for every index and `{0-3,7}` for some."""
-    kind: str
-    count: int
-    parameters: int
-    """In each unit, without those of the units inside it."""
-    strategy: str
-    """Empty, like the precision, for a unit that has no parameters of its own."""
-    precision: str
-    depth: int = field(default=0, compare=False)
-    """The number of units around it."""
+_MOST_NAMES = 8
+_MOST_CANDIDATES = 12
+_MARKS = {"added": ("+", "green"), "changed": ("~", "yellow")}
 
 
-@dataclass(frozen=True)
-class Traffic:
-    """One kind of collective. Its bytes are those of the whole tensors, not of a rank's share."""
-
-    calls: int
-    bytes: int
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """What wrapping one class, and the root, would give."""
-
-    kind: str
-    units: int
-    largest: int
-    is_layer: bool
-    """Its modules are the model's repeated layers: the usual choice."""
-    in_use: bool
-    splits_tie: bool
-
-    @property
-    def remarks(self) -> str:
-        remarks = {
-            "repeated layer: the usual choice": self.is_layer,
-            "in use": self.in_use,
-            "splits a tied parameter": self.splits_tie,
-        }
-        return "; ".join(remark for remark, applies in remarks.items() if applies)
+def plan_lines(report: Report) -> Iterator[Text]:
+    if (plan := report.plan) is None:
+        return
+    size = f"{format_count(plan.parameters)} parameters in {counted(plan.unit_count, 'unit')}"
+    yield Text.assemble(("Plan", "bold"), f"  {size}, on {counted(plan.world_size, 'rank')}")
+    if plan.units:
+        yield from _tree(plan.units, report.plan_changes)
+        yield Text()
+    yield from aligned([Text(label, "dim"), Text(fact)] for label, fact in _facts(plan))
+    if plan.candidates and report.backend == DRY_RUN:
+        yield Text()
+        yield Text.assemble(("Which class to wrap", "bold"), "  each with the root")
+        yield from _candidates(plan.candidates)
 
 
-@dataclass(frozen=True)
-class Plan:
-    world_size: int
-    parameters: int
-    units: tuple[UnitGroup, ...]
-    """Each group comes right before those inside it."""
-    tied: tuple[str, ...] = ()
-    """Each is the names of one tensor, joined by " = "."""
-    frozen: tuple[str, ...] = ()
-    ignored: tuple[str, ...] = ()
-    outside: tuple[str, ...] = ()
-    """The parameters in no unit, other than the ignored ones."""
-    collectives: Mapping[str, Traffic] | None = None
-    """Of one step, by kind. None if no step could be recorded."""
-    candidates: tuple[Candidate, ...] = field(default=(), compare=False)
-
-    @property
-    def unit_count(self) -> int:
-        return sum(group.count for group in self.units)
-
-    @property
-    def largest(self) -> UnitGroup | None:
-        return max(self.units, key=lambda group: group.parameters, default=None)
-
-    def to_dict(self) -> dict[str, Any]:
-        largest = self.largest and {
-            "name": self.largest.name,
-            "parameters": self.largest.parameters,
-        }
-        return {**asdict(self, dict_factory=_with_lists), "largest_unit": largest}
+def _tree(groups: Sequence[UnitGroup], changes: Sequence[PlanChange]) -> Iterator[Text]:
+    """A setting that all units share is said once, among the facts."""
+    settings = [name for name in ("strategy", "precision") if _shared(groups, name) is None]
+    marks = {change.unit: _MARKS[change.kind] for change in changes if change.kind in _MARKS}
+    headings = ("unit", "class", "count", "parameters", *settings)
+    rows = [[Text(heading, "dim") for heading in headings]]
+    for index, group in enumerate(groups):
+        name = Text.assemble((_branches(groups, index), "dim"), group.name)
+        if mark := marks.get(group.name):
+            name.append(f" {mark[0]}").stylize(mark[1], -len(group.name) - 2)
+        cells = [group.kind, f"{group.count:,}", format_count(group.parameters)]
+        cells += [getattr(group, setting) for setting in settings]
+        rows.append([name, *map(Text, cells)])
+    return aligned(rows, right=(2, 3))
 
 
-@dataclass(frozen=True)
-class PlanChange:
-    """One difference from the baseline."""
+def _branches(groups: Sequence[UnitGroup], index: int) -> str:
+    def continues(depth: int) -> bool:
+        later = (group.depth for group in groups[index + 1 :] if group.depth <= depth)
+        return next(later, 0) == depth
 
-    text: str
-    unit: str | None = None
-    """The name of the group that it concerns: in the new plan, unless it was removed."""
-    kind: Literal["added", "removed", "changed"] = "changed"
+    if not (depth := groups[index].depth):
+        return ""
+    trunks = "".join("│  " if continues(outer) else "   " for outer in range(1, depth))
+    return trunks + ("├─ " if continues(depth) else "└─ ")
 
 
-def _with_lists(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in items}
+def _shared(groups: Sequence[UnitGroup], setting: str) -> str | None:
+    values: set[str] = {getattr(group, setting) for group in groups if group.parameters}
+    return values.pop() if len(values) == 1 else None
+
+
+def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
+    for setting in ("strategy", "precision"):
+        if value := _shared(plan.units, setting):
+            yield setting, value
+    if largest := plan.largest:
+        share = largest.parameters / max(plan.parameters, 1)
+        size = f"{format_count(largest.parameters)} parameters, {share:.0%} of the model"
+        yield "largest unit", f"{largest.name}: {size}"
+    for field, label in NAME_LISTS.items():
+        names = list(getattr(plan, field))
+        if len(names) > _MOST_NAMES:
+            names[_MOST_NAMES - 1 :] = [f"and {len(names) - _MOST_NAMES + 1} more"]
+        yield from _labelled(label, names)
+    traffic = [
+        f"{counted(each.calls, kind)}, {format_bytes(each.bytes)}"
+        for kind, each in (plan.collectives or {}).items()
+    ]
+    nothing = "not recorded" if plan.collectives is None else "no collectives"
+    yield from _labelled("each step", traffic or [nothing])
+
+
+def _labelled(label: str, facts: Sequence[str]) -> Iterator[tuple[str, str]]:
+    return (("" if index else label, fact) for index, fact in enumerate(facts))
+
+
+def _candidates(candidates: Sequence[Candidate]) -> Iterator[Text]:
+    rows = [[Text(heading, "dim") for heading in ("class", "units", "largest unit", "")]]
+    for each in candidates[:_MOST_CANDIDATES]:
+        name = Text(each.kind, "bold" if each.is_layer else "")
+        sizes = Text(f"{each.units:,}"), Text(format_count(each.largest))
+        rows.append([name, *sizes, Text(each.remarks)])
+    yield from aligned(rows, right=(1, 2))
+    if rest := candidates[_MOST_CANDIDATES:]:
+        yield Text(f"  and {len(rest)} more, which --json lists", "dim")

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from shardcheck.report.memory import Memory
-from shardcheck.report.model import Finding, Report, Verdict
-from shardcheck.report.plan import NAME_LISTS, Plan
-from shardcheck.report.quantities import counted, format_bytes, format_count
+from shardcheck.data.finding import Finding
+from shardcheck.data.memory import Memory
+from shardcheck.data.plan import NAME_LISTS, Plan
+from shardcheck.data.quantities import counted, format_bytes, format_count
+from shardcheck.report.model import Report, Verdict
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
 

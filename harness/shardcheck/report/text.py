@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from shardcheck.data.finding import Finding
+from shardcheck.data.plan import DRY_RUN
 from shardcheck.report import summary
 from shardcheck.report.columns import aligned
-from shardcheck.report.memory_text import memory_lines
-from shardcheck.report.model import Finding, Report
-from shardcheck.report.plan import DRY_RUN
-from shardcheck.report.plan_text import plan_lines
+from shardcheck.report.memory import memory_lines
+from shardcheck.report.model import Report
+from shardcheck.report.plan import plan_lines
 
 _WIDTH = 100
 _INDENT = " " * 6

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fixtures.gloo_ranks import Ranks
-from shardcheck.compat.units import Region
-from shardcheck.record.comparer import Measure
+from shardcheck.data.topology import Region
+from shardcheck.oracles.reference.comparer import Measure
 
 WEIGHT = np.arange(1, 13, dtype=np.float32).reshape(4, 3)
 WHOLE = Region((0, 0), (4, 3))

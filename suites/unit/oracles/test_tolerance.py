@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from shardcheck.record.tolerance import (
+from shardcheck.oracles.reference.tolerance import (
     GradientScale,
     clipping_noise,
-    coarsest,
     gradient_tolerance,
     kernel_noise,
     optimizer_noise,
     update_tolerance,
 )
+from shardcheck.record.oracle import coarsest
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 ELEMENTS, TOKENS = 256, 4096

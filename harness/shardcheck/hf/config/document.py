@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ from typing import Any
 
 import yaml
 
+from shardcheck.data.finding import Location
 from shardcheck.errors import BadInput
-from shardcheck.report.model import Location
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 16
@@ -21,13 +20,6 @@ MAX_VALUES = 1_000
 Key = tuple[str, ...]
 """The path to a value, such as ("fsdp_config", "fsdp_version")."""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 ODD_SPACES = "\u00a0\u2007\u202f\u3000\u200b"
 
@@ -60,7 +52,7 @@ class Document:
 def load_document(path: str | Path) -> Document:
     name = str(path)
     raw = _read(Path(path))
-    encoding = _encoding_of(raw)
+    encoding = json.detect_encoding(raw)  # It knows UTF-8, UTF-16 and UTF-32, in YAML too.
     text = raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise BadInput(f"{name} is not a text file.", "give an accelerate YAML or a Trainer JSON.")
@@ -84,19 +76,6 @@ def _read(path: Path) -> bytes:
     if len(raw) > MAX_BYTES:
         raise BadInput(f"{path} is over 1 MB, far more than any config.", fix)
     return raw
-
-
-def _encoding_of(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    if len(raw) >= 2 and (raw[0] == 0) != (raw[1] == 0):
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        raw.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
 
 
 def _parse_yaml(name: str, text: str) -> tuple[Any, tuple[Entry, ...]]:

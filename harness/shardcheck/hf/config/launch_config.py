@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from shardcheck.data.finding import Finding, Location
 from shardcheck.hf.config.settings import Settings
-from shardcheck.report.model import Finding, Location
 
 _FEW = 2
 """Ranks along each dimension: the fewest that can disagree."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shardcheck.data.quantities import counted
 from shardcheck.hf.config.document import Document
 from shardcheck.hf.config.launch_config import Shape, shape_of
 from shardcheck.hf.config.settings import NO_WRAP, SIZE_WRAP, Settings
@@ -54,13 +55,13 @@ def _word(value: object) -> str:
 
 def scaling(settings: Settings, ranks: int) -> Iterator[str]:
     asked, here = shape_of(settings), shape_of(settings).on(ranks)
-    local = f"{_count(ranks, 'local rank')}{_layout(here)}"
+    local = f"{counted(ranks, 'local rank')}{_layout(here)}"
     if settings.ranks is None:
         yield f"The config leaves the number of ranks open; it is checked on {local}."
     elif settings.ranks != ranks or settings.machines > 1:
-        machines = _count(settings.machines, "machine")
+        machines = counted(settings.machines, "machine")
         yield (
-            f"The config is for {_count(settings.ranks, 'rank')} on {machines}{_layout(asked)}; "
+            f"The config is for {counted(settings.ranks, 'rank')} on {machines}{_layout(asked)}; "
             f"it is checked on {local}. Its addresses are not used."
         )
     if asked.replicas > 1 and here.replicas == 1:
@@ -71,10 +72,6 @@ def scaling(settings: Settings, ranks: int) -> Iterator[str]:
 
 def _layout(shape: Shape) -> str:
     return f" ({shape.replicas} replicas of {shape.shards} shards)" if shape.replicas > 1 else ""
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def left_out(settings: Settings) -> Iterator[str]:

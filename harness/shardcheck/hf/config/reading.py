@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from shardcheck.data.finding import Finding, Location
 from shardcheck.errors import BadInput
 from shardcheck.hf.config import notes
-from shardcheck.hf.config.advice import ignored_key_finding
 from shardcheck.hf.config.document import Document, load_document
-from shardcheck.hf.config.kinds import ACCELERATE, Kind, edited, kind_of
+from shardcheck.hf.config.formats import ACCELERATE, Kind, edited, kind_of
+from shardcheck.hf.config.ignored_keys import ignored_key_finding
+from shardcheck.hf.config.key_effects import ignored_keys, rejection
 from shardcheck.hf.config.launch_config import LaunchConfig, shape_of
-from shardcheck.hf.config.probing import ignored_keys, rejection
+from shardcheck.hf.config.misread_values import Slip, corrected, find_slips
 from shardcheck.hf.config.settings import Data, Settings
-from shardcheck.hf.config.slips import Slip, corrected, find_slips
 from shardcheck.hf.policy import require_choices
-from shardcheck.hf.units import class_names
-from shardcheck.report.model import Finding, Location
+from shardcheck.parallel.wrapping import class_names
 
 _TYPE = ("distributed_type",)
 

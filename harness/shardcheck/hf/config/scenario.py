@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardcheck.compat.accelerate_training import wrap_exactly
-from shardcheck.compat.hf_models import no_split_classes
 from shardcheck.errors import BadInput
-from shardcheck.hf import sizing
-from shardcheck.hf.config import loops
+from shardcheck.hf.config import training
 from shardcheck.hf.config.launch_config import LaunchConfig
 from shardcheck.hf.config.reading import read_config
 from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP
+from shardcheck.hf.config.training import wrap_exactly
+from shardcheck.hf.kernels import no_split_classes
 from shardcheck.hf.policy import Policy
 from shardcheck.hf.scenarios import model_scenario
-from shardcheck.hf.units import block_classes, require_classes
+from shardcheck.parallel import wrapping
+from shardcheck.parallel.wrapping import block_classes, require_classes
 from shardcheck.scenario import Origin, Scenario
 
 _NO_FILES = "Not exercised: loading pretrained weights, and saving a checkpoint (state_dict_type)."
@@ -78,15 +78,15 @@ def _configured(scenario: Scenario, config: LaunchConfig) -> Scenario:
     return _through(scenario, config, _units_by_size(scenario, config))
 
 
-def _through(scenario: Scenario, config: LaunchConfig, paths: sizing.Paths | None) -> Scenario:
-    set_up, step = loops.BY_KIND[config.kind]
+def _through(scenario: Scenario, config: LaunchConfig, paths: wrapping.Paths | None) -> Scenario:
+    set_up, step = training.BY_KIND[config.kind]
 
     def setup(model: nn.Module) -> tuple[Any, ...]:
         def adjust(plugin: Any) -> None:
             if paths is not None:
-                wrap_exactly(sizing.modules_at(paths, model), plugin)
+                wrap_exactly(wrapping.modules_at(paths, model), plugin)
 
-        loops.enter_launch(config)
+        training.enter_launch(config)
         return scenario.setup(model) if scenario.setup else set_up(scenario, config, model, adjust)
 
     def full_size(seq_len: int | None, batch_size: int | None) -> Scenario:
@@ -132,16 +132,16 @@ def _default_classes(scenario: Scenario, config: LaunchConfig) -> Iterator[str]:
         yield note + advice if blocks and listed != set(blocks) else note
 
 
-def _units_by_size(scenario: Scenario, config: LaunchConfig) -> sizing.Paths | None:
+def _units_by_size(scenario: Scenario, config: LaunchConfig) -> wrapping.Paths | None:
     """What a size threshold selects at full size; in a tiny model it would select nothing."""
     threshold = config.settings.min_params
     if not (scenario.origin and config.settings.wrap_policy == SIZE_WRAP and threshold):
         return None
     full = _on_meta(_full(scenario))
     if config.settings.version == 1:
-        return sizing.paths_by_size(full, threshold)
+        return wrapping.paths_by_size(full, threshold)
     # Under FSDP2 accelerate also counts the parameters that inner units hold.
-    return sizing.paths_where(
+    return wrapping.paths_where(
         full, lambda part: sum(map(torch.numel, part.parameters())) > threshold
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardcheck.compat import launcher
+from shardcheck.hf.config import launcher
 
 Data = Mapping[str, Any]
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from transformers import PreTrainedConfig
 
-from shardcheck.compat.hf_models import plain_kernels
 from shardcheck.errors import BadInput, reason_of
+from shardcheck.hf.kernels import plain_kernels
 from shardcheck.hf.shrink import exceptions, inputs, layers, sizes
 from shardcheck.hf.shrink.rules import Settings
 

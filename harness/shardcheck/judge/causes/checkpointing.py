@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
+from shardcheck.data.facts import (
+    CheckpointedWithoutGradient,
+    ParamsWithGrad,
+    Recomputed,
+)
+from shardcheck.data.layout import is_within
 from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import subject
-from shardcheck.record.facts import (
-    CheckpointedWithoutGradient,
-    CheckpointingOn,
-    Reached,
-    Recomputed,
-)
-from shardcheck.record.layout import is_within
 
 
 @cause(
@@ -27,7 +26,7 @@ def checkpoint_no_grad(evidence: Evidence) -> Iterator[Diagnosis]:
     aside = ""
     if fact is None:
         fact = evidence.reference.first(CheckpointedWithoutGradient)
-        arrived = {name for each in evidence.reference.each(Reached) for name in each.names}
+        arrived = {name for each in evidence.reference.each(ParamsWithGrad) for name in each.names}
         aside = "\nFSDP1 hides that only while the frozen weights share a unit with trainable ones."
     names = [
         name
@@ -72,18 +71,14 @@ def checkpoint_rng(evidence: Evidence) -> Iterator[Diagnosis]:
     "checkpointing-inactive",
     mistake="Checkpointing is switched on for a model in eval mode, which is how "
     "`from_pretrained` returns it. Nothing is recomputed, and every activation stays in memory.",
-    evidence="Modules that ask for checkpointing run in eval mode, and not again in backward.",
+    evidence="Modules that ask for checkpointing run in eval mode and are not checkpointed. In a "
+    "second run, in train mode, they are.",
     fix="call model.train() before training.",
 )
 def checkpointing_inactive(evidence: Evidence) -> Iterator[Diagnosis]:
-    recomputed = [path for fact in evidence.fsdp.each(Recomputed) for path in fact.modules]
-    idle = dict.fromkeys(
-        module
-        for fact in evidence.fsdp.each(CheckpointingOn)
-        for module in fact.in_eval_mode
-        if not any(is_within(path, module) or is_within(module, path) for path in recomputed)
-    )
-    if idle:
+    if evidence.in_train_mode is None:
+        return
+    if idle := evidence.fsdp.checkpointing.inactive(evidence.in_train_mode.checkpointing):
         yield Diagnosis(
             "checkpointing",
             "Checkpointing is switched on, and nothing is recomputed\n"

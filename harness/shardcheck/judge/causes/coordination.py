@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from shardcheck.data.events import Collective, RankLog
+from shardcheck.data.facts import ParamsWithGrad
+from shardcheck.data.trace import Start, Step, Trace
 from shardcheck.judge.cause import EVERYTHING, TRAINING, Diagnosis, cause
 from shardcheck.judge.endings import stand_off
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.extras import first_parting, resume
 from shardcheck.judge.loops import blank_optimizer
 from shardcheck.judge.phrases import at, ranks_named, subject
-from shardcheck.launch.events import Collective, RankLog
-from shardcheck.record.facts import Reached
-from shardcheck.record.trace import Start, Step, Trace
 
 
 @cause(
@@ -59,7 +59,7 @@ def _mixed_up_gradients(evidence: Evidence) -> Iterator[Diagnosis]:
     first = evidence.divergence
     if not (first and first.point == "backward" and evidence.version == 2):
         return
-    uneven = {name for fact in evidence.reference.each(Reached) for name in fact.uneven}
+    uneven = {name for fact in evidence.reference.each(ParamsWithGrad) for name in fact.uneven}
     if evidence.fsdp.finished and (names := [name for name in first.names if name in uneven]):
         yield Diagnosis(
             "gradients-match",

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from shardcheck.data.facts import Bypassed, LossyCast, OutputModified, Wrapped
 from shardcheck.judge.cause import EVERYTHING, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
-from shardcheck.record.facts import Bypassed, LossyCast, OutputModified, Wrapped
 
 # An angle that is off by this much moves its sine by up to a tenth of the sine's amplitude.
 _RADIANS = 0.1

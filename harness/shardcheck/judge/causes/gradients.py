@@ -3,14 +3,13 @@
 import math
 from collections.abc import Collection, Iterator, Mapping
 
+from shardcheck.data.facts import Clipped, OutputModified, Unfrozen, Untied
+from shardcheck.data.trace import Difference, Step
 from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence, Mismatch
 from shardcheck.judge.extras import joined_batch
 from shardcheck.judge.loops import uneven_tokens
 from shardcheck.judge.phrases import listed, subject
-from shardcheck.record.facts import OutputModified, Unfrozen, Untied
-from shardcheck.record.loop_facts import Clipped
-from shardcheck.record.trace import Difference, Step
 
 _SAME_FACTOR = 1e-4
 # Any two numbers are multiples of each other; three in one proportion are evidence.
@@ -168,6 +167,10 @@ def same_batches(evidence: Evidence) -> Iterator[Diagnosis]:
         {step.loss if step.inputs is None else step.inputs for step in ranks}
         for ranks in evidence.taken.values()
     ]
-    if evidence.world_size > 1 and inputs and all(len(each) == 1 for each in inputs):
+    if (
+        evidence.topology.data_parallel_size > 1
+        and inputs
+        and all(len(each) == 1 for each in inputs)
+    ):
         message = "All ranks get the same batches, so averaging went untested"
         yield Diagnosis("gradients-match", message, severity="warning")

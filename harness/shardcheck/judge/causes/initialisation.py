@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from shardcheck.data.facts import Unfilled, Wrapped
+from shardcheck.data.trace import Difference, Start, Trace
 from shardcheck.judge.agreement import split_at_start
 from shardcheck.judge.cause import EVERYTHING, TRAINING, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
-from shardcheck.record.facts import Unfilled, Wrapped
-from shardcheck.record.trace import Difference, Start, Trace
 
 # Two draws of this many elements from one distribution have norms well within a factor of 2.
 _ENOUGH_FOR_STATISTICS = 64

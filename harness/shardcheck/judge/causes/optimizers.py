@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
+from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import EVERYTHING, TRAINING, UPDATES, Diagnosis, cause
 from shardcheck.judge.checks import is_only_warming_up
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
-from shardcheck.record.facts import OptimizerSeen, Stuck, Unfrozen, Wrapped
-from shardcheck.record.trace import Trace
 
 _FEWEST_ELEMENTS = 8
 
@@ -116,7 +116,7 @@ def _settings(trace: Trace, rank: int) -> dict[str, Mapping[str, object]]:
 def low_precision_weights(evidence: Evidence) -> Iterator[Diagnosis]:
     pushed, stuck = Counter[str](), Counter[str]()
     for rank in range(evidence.world_size):
-        for fact in evidence.fsdp.of_rank(rank, Stuck)[-1:]:
+        for fact in evidence.fsdp.of_rank(rank, RoundedAwayUpdates)[-1:]:
             for name in evidence.held.intersection(fact.counts):
                 pushed[name] += fact.counts[name][0]
                 stuck[name] += fact.counts[name][1]

@@ -3,13 +3,32 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from shardcheck.data.facts import OptimizerSeen, ShardedLate, Untied
+from shardcheck.data.layout import Layout, is_within
 from shardcheck.judge.agreement import disagreeing, gap, split_at_start
 from shardcheck.judge.cause import EVERYTHING, TRAINING, Diagnosis, cause
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed, subject
-from shardcheck.record.facts import OptimizerSeen, Untied
-from shardcheck.record.layout import Layout, is_within, repeated_layers
+
+
+@cause(
+    "wrap-order",
+    mistake="A module is sharded after a unit around it, which has taken its parameters already.",
+    evidence="`fully_shard` raises for a module that lies inside an earlier unit.",
+    fix="shard inner modules first. accelerate shards the embeddings and the final norm last, so "
+    "name no class that contains them.",
+)
+def wrap_order(evidence: Evidence) -> Iterator[Diagnosis]:
+    if late := evidence.fsdp.first(ShardedLate):
+        yield Diagnosis(
+            "completes",
+            f"{late.path} is sharded after the {late.parent} around it\n"
+            f"`fully_shard`{at(late.location)} finds its parameters sharded already.",
+            [late.path],
+            explains=EVERYTHING,
+            location=late.location,
+        )
 
 
 @cause(
@@ -115,13 +134,14 @@ def _held_outside_the_model(evidence: Evidence) -> Iterator[Diagnosis]:
 )
 def partial_mesh(evidence: Evidence) -> Iterator[Diagnosis]:
     spans = {unit: unit.settings.shards * unit.settings.replicas for unit in evidence.layout.units}
-    partial = {unit.name: span for unit, span in spans.items() if span < evidence.world_size}
+    ranks = evidence.topology.data_parallel_size
+    partial = {unit.name: span for unit, span in spans.items() if span < ranks}
     first = evidence.divergence
     if first and (names := [name for name in first.names if evidence.unit_of(name) in partial]):
         yield Diagnosis(
             "gradients-match",
             f"The gradient of {subject(partial)} is not averaged over all ranks\n"
-            f"Its mesh has {min(partial.values())} of the {evidence.world_size}.",
+            f"Its mesh has {min(partial.values())} of the {ranks}.",
             names,
             explains=TRAINING,
             step=first.step,
@@ -190,7 +210,7 @@ def _has_other_layers(layout: Layout) -> bool:
 
 
 def _repeated_blocks(layout: Layout) -> list[str]:
-    blocks = sorted(repeated_layers(layout))
+    blocks = sorted(layout.layers)
     return blocks if len(blocks) > 1 else []
 
 

@@ -4,25 +4,27 @@ import ast
 import linecache
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType, TracebackType
 
 from torch import Tensor, nn
 
-from shardcheck.compat.autograd import is_view, leaves_of_failed_backward, version_of
-from shardcheck.compat.trees import tensors_in
-from shardcheck.compat.units import LiveUnit, Slot, is_fsdp_module, unwrapped
-from shardcheck.launch.frames import current_user_line, describe_exception
-from shardcheck.record.facts import Bypassed, OutputModified
-from shardcheck.record.layout import Layout
-from shardcheck.record.probes.probe import Probe
-from shardcheck.report.model import Location
+from shardcheck.data.facts import Bypassed, OutputModified
+from shardcheck.data.finding import Location
+from shardcheck.data.layout import Layout
+from shardcheck.launch.tracebacks import describe_exception
+from shardcheck.parallel.fsdp import LiveUnit, is_fsdp_module
+from shardcheck.parallel.parameters import Slot, unwrapped
+from shardcheck.patching.user_code import current_user_line
+from shardcheck.record.autograd import is_view, leaves_of_failed_backward, version_of
+from shardcheck.record.probes.probe import Emit, Probe
+from shardcheck.record.trees import tensors_in
 
 
 class BypassProbe(Probe):
     """Sees parameters in use while their unit is not gathered."""
 
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._names: dict[Slot, str] = {}
         self._needs: dict[nn.Module, tuple[LiveUnit, list[str]]] = {}
@@ -114,7 +116,7 @@ def _resolve(node: ast.AST, frame: FrameType) -> object:
 class OutputProbe(Probe):
     """Sees a unit's output, a view, changed in place: that drops the hook which FSDP put on it."""
 
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._units: set[nn.Module] = set()
         self._views: list[tuple[nn.Module, Tensor, int, Location | None]] = []

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardcheck.compat.trees import map_tensors, tensors_in
-from shardcheck.compat.units import Slot, casts_to_half, dtype_name, is_fsdp_module
-from shardcheck.launch.frames import current_user_line
-from shardcheck.record.facts import LossyCast
-from shardcheck.record.layout import Layout
-from shardcheck.record.probes.probe import Probe
+from shardcheck.data.facts import LossyCast
+from shardcheck.data.layout import Layout
+from shardcheck.parallel.fsdp import casts_to_half, is_fsdp_module
+from shardcheck.parallel.parameters import Slot, dtype_name
+from shardcheck.patching import caller
+from shardcheck.patching.user_code import current_user_line, module_of
+from shardcheck.record.probes.probe import Emit, Probe
+from shardcheck.record.trees import map_tensors, tensors_in
 
 _HALF = (torch.bfloat16, torch.float16)
 _CASTS = frozenset({"to", "float", "double", "type", "type_as", "long", "int"})
@@ -42,7 +45,7 @@ class _Shadow:
 
 
 class CastProbe(Probe):
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._buffers: dict[Slot, Tensor] = {}
         self._is_due = False
@@ -96,7 +99,7 @@ class _Shadows(TorchFunctionMode):
         if isinstance(result, Tensor) and not result.requires_grad:
             name = getattr(func, "__name__", "").strip("_")
             if name in _CASTS and args and isinstance(args[0], Tensor):
-                self._cast(args[0], result)
+                self._cast(args[0], result, caller(sys._getframe(1)))
             elif name in _ANGLES or (name == "exp" and result.is_complex()):
                 angle = list(tensors_in((args, kwargs)))[-1 if name == "polar" else 0]
                 if shadow := self._shadow_of(angle):
@@ -112,7 +115,7 @@ class _Shadows(TorchFunctionMode):
         shadow: _Shadow | None = self._shadows.get(tensor)
         return shadow
 
-    def _cast(self, source: Tensor, result: Tensor) -> None:
+    def _cast(self, source: Tensor, result: Tensor, called_by: FrameType) -> None:
         if shadow := self._shadow_of(source):
             if result.is_floating_point():
                 self._shadows[result] = shadow
@@ -120,7 +123,8 @@ class _Shadows(TorchFunctionMode):
                 self._report(shadow, "index", result, shadow.values.to(result.dtype))
             return
         is_rounded = source.dtype == torch.float32 and result.dtype in _HALF
-        if is_rounded and _is_fsdp_calling() and source not in self.buffers:
+        is_by_fsdp = module_of(called_by).startswith("torch.distributed")
+        if is_rounded and is_by_fsdp and source not in self.buffers:
             shadow = self._shadows[result] = _Shadow(source, self.unit, False, result.dtype)
             if torch.equal(source, source.round()):
                 self._report(shadow, None, result, source)
@@ -144,8 +148,3 @@ class _Shadows(TorchFunctionMode):
         if rounded.numel() and (error := float((rounded - exact.to(rounded.device)).abs().max())):
             dtype, location = str(dtype_name(shadow.dtype)), current_user_line()
             self._tell(LossyCast(shadow.source, shadow.is_buffer, dtype, use, error, location))
-
-
-def _is_fsdp_calling() -> bool:
-    caller: str = sys._getframe(3).f_globals.get("__name__", "")
-    return caller.startswith("torch.distributed")

@@ -1,17 +1,18 @@
 """What activation checkpointing really does."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from shardcheck.compat.autograd import in_reentrant_checkpoint
-from shardcheck.launch.frames import current_user_line
-from shardcheck.record.facts import CheckpointedWithoutGradient, CheckpointingOn, Recomputed
-from shardcheck.record.layout import is_within
-from shardcheck.record.probes.probe import Probe
+from shardcheck.data.facts import CheckpointedWithoutGradient, Checkpointing, Recomputed
+from shardcheck.data.finding import Location
+from shardcheck.data.layout import is_within
+from shardcheck.patching.user_code import current_user_line
+from shardcheck.record.autograd import in_checkpoint, in_reentrant_checkpoint
+from shardcheck.record.probes.probe import Emit, Probe
 from shardcheck.record.randomness import random_digest
-from shardcheck.report.model import Location
 
 _SWITCHES = frozenset(
     f"{use}{of}{noun}"
@@ -21,15 +22,46 @@ _SWITCHES = frozenset(
 )
 
 
+class CheckpointDetector:
+    """Sees which modules are checkpointed, and which seem to ask for it in vain.
+
+    Real runs and dry runs both use it. An attribute's name is only a suspicion, which
+    `Checkpointing.inactive` holds against a run in train mode.
+    """
+
+    def __init__(self) -> None:
+        self._in_eval_mode: set[str] = set()
+        self._checkpointed: set[str] = set()
+
+    def see(self, path: str, module: nn.Module) -> None:
+        """Call it as the module's forward begins, in a training pass."""
+        if in_checkpoint():
+            self._checkpointed.add(path)
+        if not module.training and _has_switch_on(module) and _trains(module):
+            self._in_eval_mode.add(path)
+
+    def fact(self) -> Checkpointing:
+        return Checkpointing(_outermost(self._in_eval_mode), _outermost(self._checkpointed))
+
+
+def force_train_mode() -> None:
+    """Acts as if the program called `model.train()` before each training pass."""
+
+    def train(module: nn.Module, _inputs: object) -> None:
+        if torch.is_grad_enabled():
+            module.train()
+
+    register_module_forward_pre_hook(train)
+
+
 class CheckpointingProbe(Probe):
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._in_backward = False
         self._random_state = 0
         self._location: Location | None = None
-        # Modules by path: whether those that ask for checkpointing are in training mode,
-        # those in reentrant checkpoints, and those that ran again during backward.
-        self._asking: dict[str, bool] = {}
+        self._detector = CheckpointDetector()
+        # Modules by path: those in reentrant checkpoints, and those that ran again in backward.
         self._reentrant: dict[str, Location | None] = {}
         self._recomputed: dict[str, None] = {}
         self._is_training_forward = False
@@ -43,6 +75,8 @@ class CheckpointingProbe(Probe):
     def enter(self, module: nn.Module, inputs: object) -> None:
         if (path := self.inventory.paths.get(module)) is None:
             return
+        if self._in_backward or self._is_training_forward:
+            self._detector.see(path, module)
         if self._in_backward:
             if not self._recomputed:
                 self._location = current_user_line()
@@ -50,8 +84,6 @@ class CheckpointingProbe(Probe):
             self._replays &= (path, random_digest()) in self._entries
         elif self._is_training_forward:
             self._entries.add((path, random_digest()))
-            if _asks_for_checkpointing(module) and _trains(module):
-                self._asking[path] = module.training
             if not torch.is_grad_enabled() and in_reentrant_checkpoint():
                 self._reentrant[path] = current_user_line()
 
@@ -60,16 +92,14 @@ class CheckpointingProbe(Probe):
         self._random_state = random_digest()
 
     def after_backward(self) -> None:
-        if self._asking:
-            idle = [path for path, training in self._asking.items() if not training]
-            self.tell(CheckpointingOn(_outermost(self._asking), _outermost(idle)))
+        self.tell(self._detector.fact())
         if self._recomputed:
             # torch's checkpoint puts the state back; a hand-written one may only seed it again.
             drew = random_digest() != self._random_state and not self._replays
             self.tell(Recomputed(_outermost(self._recomputed), drew, self._location))
         self._tell_of_missed()
         self._in_backward = False
-        self._asking, self._reentrant, self._recomputed = {}, {}, {}
+        self._detector, self._reentrant, self._recomputed = CheckpointDetector(), {}, {}
         self._entries, self._replays = set(), True
 
     def crashed(self, error: BaseException) -> None:
@@ -82,7 +112,7 @@ class CheckpointingProbe(Probe):
             self.tell(CheckpointedWithoutGradient(missed, self._reentrant[missed[0]]))
 
 
-def _asks_for_checkpointing(module: nn.Module) -> bool:
+def _has_switch_on(module: nn.Module) -> bool:
     attributes = vars(module)
     return any(attributes[name] is True for name in _SWITCHES.intersection(attributes))
 

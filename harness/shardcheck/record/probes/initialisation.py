@@ -1,20 +1,22 @@
 """What became of the model's tensors between its construction and its first forward."""
 
 import math
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardcheck.compat.autograd import version_of
-from shardcheck.compat.units import Slot, local_part, parameter_slots, tensor_in
-from shardcheck.launch.frames import current_user_line
-from shardcheck.record.facts import Unfilled, Untied
-from shardcheck.record.layout import Layout
-from shardcheck.record.probes.probe import Probe
-from shardcheck.report.model import Location
+from shardcheck.data.facts import ShardedLate, Unfilled, Untied
+from shardcheck.data.finding import Location
+from shardcheck.data.layout import Layout
+from shardcheck.parallel.parameters import Slot, local_part, parameter_slots, tensor_in
+from shardcheck.patching.user_code import current_user_line
+from shardcheck.record.autograd import version_of
+from shardcheck.record.probes.probe import Emit, Probe
 
 _origins: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
@@ -22,7 +24,7 @@ _origins: WeakIdKeyDictionary = WeakIdKeyDictionary()
 class UnfilledProbe(Probe):
     """In deterministic mode, torch fills empty memory with NaN, the largest integer or True."""
 
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._emptied: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
         self._location: Location | None = None
@@ -65,7 +67,7 @@ def _has_filler(tensor: Tensor) -> bool:
 class TieProbe(Probe):
     """Remembers which tensor each slot held before FSDP or `to_empty` first replaced it."""
 
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._lineage: dict[Slot, object] = {}
         self._emptied: dict[Slot, Location | None] = {}
@@ -105,3 +107,25 @@ def _slots_under(module: nn.Module) -> Iterator[Slot]:
 def _origin_of(tensor: Tensor) -> object:
     """A mark that outlives the tensor, so that remembering it keeps no memory alive."""
     return _origins.setdefault(tensor, object())
+
+
+class OrderProbe(Probe):
+    def __init__(self, emit: Emit) -> None:
+        super().__init__(emit)
+        self._places: WeakKeyDictionary[nn.Module, tuple[str, str]] = WeakKeyDictionary()
+        self._latest: ShardedLate | None = None
+
+    def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
+        place = next(filter(None, map(self._places.get, modules)), None)
+        self._latest = ShardedLate(*place, current_user_line()) if place else None
+
+    def after_fsdp(self, modules: Sequence[nn.Module]) -> None:
+        for module in modules:
+            for path, part in module.named_modules():
+                if path:
+                    self._places.setdefault(part, (path, type(module).__name__))
+
+    def crashed(self, error: BaseException) -> None:
+        functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if self._latest and "fully_shard" in functions:
+            self.tell(self._latest)

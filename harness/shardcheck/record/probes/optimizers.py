@@ -1,24 +1,24 @@
 """Which tensors the optimizers hold, and what becomes of their updates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardcheck.compat.units import local_part
-from shardcheck.launch.frames import current_user_line, is_called_from
+from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
+from shardcheck.data.finding import Location
+from shardcheck.data.layout import Layout
+from shardcheck.parallel.parameters import local_part
+from shardcheck.patching.user_code import current_user_line, is_called_from
 from shardcheck.record.arrays import as_array, digest
-from shardcheck.record.facts import OptimizerSeen, Stuck, Unfrozen, Wrapped
-from shardcheck.record.layout import Layout
-from shardcheck.record.probes.probe import Probe
+from shardcheck.record.probes.probe import Emit, Probe
 from shardcheck.record.randomness import random_digest
-from shardcheck.report.model import Location
 
 
 class OptimizerProbe(Probe):
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._wraps = 0
         self._built: WeakKeyDictionary[Optimizer, tuple[Location | None, int]] = WeakKeyDictionary()
@@ -27,7 +27,7 @@ class OptimizerProbe(Probe):
     def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
         if not self._wraps:
             on_meta = any(tensor.is_meta for module in modules for tensor in module.parameters())
-            by_accelerate = is_called_from("accelerate")
+            by_accelerate = is_called_from("accelerate.")
             self.tell(Wrapped(current_user_line(), random_digest(), on_meta, by_accelerate))
         self._wraps += 1
 
@@ -75,7 +75,7 @@ def _hyperparameters(group: dict[str, object]) -> dict[str, object]:
 
 
 class UnfreezeProbe(Probe):
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._frozen: list[str] = []
         self._has_run: set[str] = set()
@@ -114,7 +114,7 @@ class UnfreezeProbe(Probe):
 class RoundingProbe(Probe):
     """Counts the elements of 16-bit weights whose updates have all been rounded away."""
 
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._initial: dict[str, Tensor] = {}
         self._pushed: dict[str, Tensor] = {}
@@ -146,4 +146,4 @@ class RoundingProbe(Probe):
             pushed = self._pushed[name]
             counts[name] = int(pushed.sum()), int((pushed & ~self._moved[name]).sum())
         if counts:
-            self._emit(Stuck(counts))
+            self._emit(RoundedAwayUpdates(counts))

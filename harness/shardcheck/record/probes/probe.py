@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from torch import nn
 from torch.optim import Optimizer
 
+from shardcheck.data.layout import Layout
 from shardcheck.record.inventory import Inventory
-from shardcheck.record.layout import Layout
+
+Emit = Callable[[object], None]
 
 
 class Probe:
     """Watches for one kind of fact, and changes nothing."""
 
-    def __init__(self, emit: Callable[[object], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         self.inventory = Inventory({})
         self._emit = emit
         self._told: set[str] = set()

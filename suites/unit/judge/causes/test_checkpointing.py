@@ -49,18 +49,28 @@ def test_recomputation_that_draws_new_random_numbers_is_named():
 def test_recomputation_that_keeps_the_random_state_is_fine():
     case = Case()
     case.fsdp.recomputed("layers.0")
+    case.in_train_mode().recomputed("layers.0")
     assert case.is_clean()
 
 
 def test_checkpointing_that_is_skipped_in_eval_mode_is_named():
     case = Case()
     case.fsdp.checkpointing_in_eval_mode("layers")
+    case.in_train_mode().recomputed("layers.0")
     assert case.finding().cause == "checkpointing-inactive"
     assert case.report().checks["checkpointing"] == "fail"
+
+
+def test_a_switch_that_does_nothing_in_train_mode_either_is_no_checkpointing():
+    case = Case()
+    case.fsdp.checkpointing_in_eval_mode("layers")
+    case.in_train_mode().recomputed("head")
+    assert case.is_clean()
 
 
 def test_checkpointing_that_recomputes_in_eval_mode_is_fine():
     case = Case()
     case.fsdp.checkpointing_in_eval_mode("layers")
     case.fsdp.recomputed("layers.0")
+    case.in_train_mode().recomputed("layers.0")
     assert case.is_clean()

@@ -1,1 +1,0 @@
-"""Every private API of torch, transformers and accelerate, and every CPU patch."""

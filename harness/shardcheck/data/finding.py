@@ -1,0 +1,50 @@
+"""A finding, and the line of the user's code that it points at."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. The first line of `message` is its headline."""
+
+    check: str
+    severity: Severity
+    message: str
+    fix: str
+    cause: str | None = None
+    parameters: tuple[str, ...] = ()
+    step: int | None = None
+    rank: int | None = None
+    symptoms: tuple[str, ...] = ()
+    location: Location | None = None
+    traceback: str | None = None
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
+    def explanation(self) -> list[str]:
+        return self.message.splitlines()[1:]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "parameters": list(self.parameters),
+            "symptoms": list(self.symptoms),
+            "location": self.location and vars(self.location),
+        }

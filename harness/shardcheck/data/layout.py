@@ -1,0 +1,104 @@
+"""How a model is divided into FSDP units, as plain data. Names are the unsharded model's."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+NEVER_CALLED = frozenset({"ModuleList", "ModuleDict", "ParameterList", "ParameterDict"})
+
+
+@dataclass(frozen=True)
+class UnitSettings:
+    version: int
+    strategy: str
+    """A name of FSDP1's `ShardingStrategy`; FSDP2's settings are given the same names."""
+    shards: int
+    replicas: int
+    param_dtype: str | None
+    reduce_dtype: str | None
+    offload: bool
+    flat: bool = False
+    """The optimizer sees one flat tensor for the whole unit."""
+    divide_factor: float | None = None
+
+
+@dataclass(frozen=True)
+class Unit:
+    modules: tuple[str, ...]
+    """Usually one path; "" is the root."""
+    kind: str
+    """The class of its first module."""
+    parameters: tuple[str, ...]
+    numel: int
+    settings: UnitSettings
+
+    @property
+    def name(self) -> str:
+        return " + ".join(module or "the root" for module in self.modules)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    aliases: tuple[str, ...]
+    """Its other names, if it is tied."""
+    shape: tuple[int, ...]
+    dtype: str
+    trainable: bool
+    unit: str | None
+    ignored: bool
+    """It lies inside a unit's module, and that unit leaves it alone."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    units: tuple[Unit, ...] = ()
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """Each module's class, by path."""
+
+    @property
+    def layers(self) -> set[str]:
+        return repeated_layers(self.modules, self.parameters)
+
+
+def is_within(name: str, module: str) -> bool:
+    """Whether `name` is the module at that path, or something inside it."""
+    return not module or name == module or name.startswith(f"{module}.")
+
+
+def enclosing(path: str) -> Iterator[str]:
+    """The paths of the modules around `path`, from the innermost to the root."""
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
+
+
+def repeated_layers(
+    classes: Mapping[str, str], parameters: Iterable[str], skipped: Collection[str] = NEVER_CALLED
+) -> set[str]:
+    """The paths of a model's layers: its outermost numbered modules that hold smaller ones.
+
+    `classes` is by path, and modules of the `skipped` classes are looked into instead. If nothing
+    is numbered, the layers are the entries of a `ModuleDict` or `Sequential` that share a class.
+    """
+    composite: set[str] = set()
+    for name in parameters:
+        composite.update(list(enclosing(name))[1:])
+    numbered: set[str] = set()
+    named: dict[tuple[str, str | None], set[str]] = defaultdict(set)
+    for path in composite:
+        parent, _, key = path.rpartition(".")
+        if not path or classes.get(path) in skipped:
+            continue
+        if key.isdigit():
+            numbered.add(path)
+        elif classes.get(parent) in ("ModuleDict", "Sequential"):
+            named[parent, classes.get(path)].add(path)
+    layers = numbered or set().union(*(alike for alike in named.values() if len(alike) > 1))
+    return {path for path in layers if layers.isdisjoint(enclosing(path))}

@@ -1,0 +1,159 @@
+"""The experiments of a check. Each launches ranks, and adds their traces to the evidence."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from shardcheck.data.facts import StepCollectives
+from shardcheck.data.trace import Step, Trace
+from shardcheck.errors import BadInput, InternalError
+from shardcheck.judge.endings import culprit
+from shardcheck.judge.evidence import Evidence, Expectations, Resumption
+from shardcheck.judge.verdict import judge, needs_control
+from shardcheck.launch.placement import Placement, on_working_devices
+from shardcheck.launch.protocol import announce, current_job
+from shardcheck.launch.watchdog import run_ranks
+from shardcheck.options import Options
+from shardcheck.patching.versions import untested_versions
+from shardcheck.plan.describe import plan_from
+from shardcheck.programs.program import Program, Run
+from shardcheck.programs.scenario.program import (
+    FirstStep,
+    Restored,
+    ScenarioProgram,
+    UntilSaved,
+    resume_of,
+)
+from shardcheck.report.model import Report
+from shardcheck.scenario import Resume, Scenario
+
+Experiment = Callable[["Runner", Evidence], Evidence]
+"""It returns the evidence unchanged if it has nothing to add."""
+
+
+def check_scenario(scenario: Scenario, options: Options) -> Report:
+    scenario = replace(
+        scenario,
+        world_size=options.world_size or scenario.world_size,
+        steps=options.steps or scenario.steps,
+    )
+    origin = scenario.origin
+    extras: list[Experiment] = []
+    if scenario.joined:
+        extras.append(partial(_joined_batch, scenario))
+    if resume := resume_of(scenario):
+        extras.append(partial(_resume, scenario, resume))
+    expected = Expectations(scenario.steps, scenario.unused, is_third_party=origin is not None)
+    check = Check(scenario.name or "scenario", ScenarioProgram(scenario), options, expected, extras)
+    gpu_ids = origin.gpu_ids if origin else ()
+    report = on_working_devices(check.run, options, scenario.world_size, gpu_ids)
+    return origin.added_to(report) if origin else report
+
+
+@dataclass(frozen=True)
+class Check:
+    title: str
+    program: Program
+    options: Options
+    expected: Expectations
+    extras: Sequence[Experiment] = ()
+
+    def run(self, placement: Placement) -> Report:
+        placement = replace(placement, nccl_alone=self.expected.is_script)
+        runner = Runner(self, placement)
+        evidence = runner.side_by_side(
+            "training with and without FSDP", Run(self.program), self.program
+        )
+        for experiment in (*self.extras, _train_mode, _control):
+            evidence = experiment(runner, evidence)
+        report = judge(evidence, runner.blank_report)
+        if not evidence.layout.parameters:
+            return report
+        sent = evidence.fsdp.of_rank(0, StepCollectives)
+        calls = sent[-1].calls if sent else None
+        return replace(report, plan=plan_from(evidence.layout, placement.world_size, calls))
+
+
+def _joined_batch(scenario: Scenario, runner: "Runner", evidence: Evidence) -> Evidence:
+    """Does one process, on all the ranks' batches, get the gradient that the ranks get?"""
+    if not evidence.fsdp.finished:
+        return evidence
+    joined, apart = FirstStep(scenario, joined=True), FirstStep(scenario, joined=False)
+    return replace(
+        evidence, joined=runner.side_by_side("joined batch", Run(joined, plain=True), apart)
+    )
+
+
+def _resume(scenario: Scenario, resume: Resume, runner: "Runner", evidence: Evidence) -> Evidence:
+    """Does a run that is saved, and restored into fresh ranks, go on as the unbroken one did?"""
+    if not evidence.fsdp.finished:
+        return evidence
+    cluster = runner.placement.cluster
+    if cluster and cluster.worker.local_world_size < cluster.worker.world_size:
+        raise BadInput(
+            "The resume check needs a folder that all ranks share.", "run it on one machine."
+        )
+    folder = (cluster.scratch if cluster else current_job.scratch) / "checkpoint"
+    folder.mkdir(exist_ok=True)
+    (saved,) = runner.launch("saving", Run(UntilSaved(scenario, resume, folder)))
+    restored = None
+    if saved.finished:
+        (restored,) = runner.launch("resuming", Run(Restored(scenario, resume, folder)))
+    return replace(evidence, resumption=Resumption(resume.after or 0, saved, restored))
+
+
+def _train_mode(runner: "Runner", evidence: Evidence) -> Evidence:
+    """Would `model.train()` make the modules that ask for checkpointing get it?"""
+    if not evidence.fsdp.checkpointing.suspects:
+        return evidence
+    (trace,) = runner.launch("trying train mode", Run(runner.check.program, in_train_mode=True))
+    return replace(evidence, in_train_mode=trace)
+
+
+def _control(runner: "Runner", evidence: Evidence) -> Evidence:
+    """Is a difference that has no known cause there between two runs without FSDP too?"""
+    if not needs_control(judge(evidence, runner.blank_report)):
+        return evidence
+    program, label = runner.check.program, "checking that the program is repeatable"
+    return replace(evidence, control=runner.side_by_side(label, Run(program, plain=True), program))
+
+
+@dataclass(frozen=True)
+class Runner:
+    check: Check
+    placement: Placement
+
+    @property
+    def blank_report(self) -> Report:
+        """It says what was run and where, and nothing of the result."""
+        placement = self.placement
+        return Report(
+            self.check.title,
+            placement.backend,
+            placement.devices,
+            placement.world_size,
+            notes=tuple(filter(None, (placement.reason, untested_versions()))),
+            strict=self.check.options.strict,
+        )
+
+    def side_by_side(self, label: str, leader: Run, reference: Program) -> Evidence:
+        first, second = self.launch(label, leader, Run(reference, plain=True))
+        return Evidence(first, second, self.check.expected)
+
+    def launch(self, label: str, *runs: Run) -> list[Trace]:
+        steps = 0
+
+        def show_step(run: int, rank: int, event: object) -> None:
+            nonlocal steps
+            if (run, rank) == (0, 0) and isinstance(event, Step):
+                steps += 1
+                announce(f"{label}: step {steps}")
+
+        announce(label)
+        logs = run_ranks(runs, self.placement, self.check.options.timeout, show_step)
+        traces = [Trace(ranks) for ranks in logs]
+        for trace in traces:
+            # A collective of ours fails by itself when another rank has died.
+            if (found := culprit(trace)) and found[1].kind == "bug":
+                raise InternalError(found[1].traceback)
+        return traces

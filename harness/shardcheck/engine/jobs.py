@@ -1,0 +1,109 @@
+"""What a caller can ask of the warm server. Each job is pickled, and its `run` is called there.
+
+The caller imports this module too, so `run` imports whatever needs torch. `warm` names those
+modules, for the server to import once for all later jobs.
+"""
+
+from dataclasses import dataclass
+
+from shardcheck.engine.targets import Target, load_target
+from shardcheck.launch.protocol import announce
+from shardcheck.launch.torchrun import with_torchrun_world_size
+from shardcheck.options import Options, Workload
+from shardcheck.programs.script.source import ScriptCommand
+from shardcheck.report.model import Report
+
+_EXPERIMENTS = "shardcheck.engine.experiments"
+_DRY_RUNS = "shardcheck.plan.prediction"
+
+
+@dataclass(frozen=True)
+class VerifyJob:
+    target: Target
+    options: Options
+    workload: Workload | None
+    with_plan: bool
+    """The report gets the plan at full size, in place of the one that was run."""
+
+    @property
+    def warm(self) -> tuple[str, ...]:
+        return _EXPERIMENTS, *self.target.warm
+
+    def run(self) -> Report:
+        from shardcheck.engine.experiments import check_scenario
+
+        options = with_torchrun_world_size(self.options)
+        scenario = load_target(self.target, options)
+        report = check_scenario(scenario, options)
+        if not (self.with_plan or self.workload):
+            return report
+        from shardcheck.plan.planner import add_plan
+
+        announce("planning at full size")
+        return add_plan(report, scenario, options, self.workload)
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    command: ScriptCommand
+    options: Options
+    warm = ("shardcheck.engine.scripts",)
+
+    def run(self) -> Report:
+        from shardcheck.engine.scripts import check_script
+
+        return check_script(self.command, with_torchrun_world_size(self.options))
+
+
+@dataclass(frozen=True)
+class PlanJob:
+    target: Target
+    options: Options
+    workload: Workload | None
+
+    @property
+    def warm(self) -> tuple[str, ...]:
+        return _DRY_RUNS, *self.target.warm
+
+    def run(self) -> Report:
+        from shardcheck.plan.planner import plan_report
+
+        return plan_report(load_target(self.target, self.options), self.options, self.workload)
+
+
+@dataclass(frozen=True)
+class MemoryJob:
+    target: Target
+    options: Options
+    workload: Workload
+    limit_bytes: int | None
+
+    @property
+    def warm(self) -> tuple[str, ...]:
+        return _DRY_RUNS, *self.target.warm
+
+    def run(self) -> Report:
+        from shardcheck.plan.prediction import memory_report
+
+        scenario = load_target(self.target, self.options)
+        return memory_report(scenario, self.options, self.workload, self.limit_bytes)
+
+
+class CountGpusJob:
+    warm = ()
+
+    def run(self) -> int:
+        from shardcheck.launch.gpus import visible_gpus
+
+        return len(visible_gpus().ids)
+
+
+@dataclass(frozen=True)
+class AgreeOnExitCodeJob:
+    own: int
+    warm = ()
+
+    def run(self) -> int | None:
+        from shardcheck.launch.cluster import agree_on_exit_code
+
+        return agree_on_exit_code(self.own)

@@ -1,0 +1,162 @@
+"""Where a scenario comes from: described in the caller, and loaded behind the server."""
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from shardcheck.errors import BadInput, closest, reason_of
+from shardcheck.launch.protocol import announce
+from shardcheck.launch.tracebacks import describe_exception
+from shardcheck.options import Options
+from shardcheck.scenario import Scenario
+
+
+class Target(Protocol):
+    @property
+    def warm(self) -> tuple[str, ...]:
+        """The modules that the server should import for it."""
+
+    def load(self, options: Options) -> Scenario: ...
+
+
+@dataclass(frozen=True)
+class ScenarioTarget:
+    scenario: Scenario
+    warm: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scenario, Scenario):
+            kind = type(self.scenario).__name__
+            raise BadInput(f"A {kind} is not a Scenario.", "pass a shardcheck.Scenario.")
+
+    def load(self, options: Options) -> Scenario:
+        return self.scenario
+
+
+@dataclass(frozen=True)
+class ModelTarget:
+    model: str
+    config: Path | None = None
+    task: str | None = None
+    fsdp: int | None = None
+    wrap: Sequence[str] = ()
+    min_params: int | None = None
+    precision: str | None = None
+    lora: bool = False
+    trust_remote_code: bool = False
+
+    @property
+    def warm(self) -> tuple[str, ...]:
+        return ("shardcheck.hf.config.scenario" if self.config else "shardcheck.hf.scenarios",)
+
+    def load(self, options: Options) -> Scenario:
+        from shardcheck import hf
+
+        given: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None}
+        if config := given.pop("config", None):
+            return hf.configured_scenario(
+                config_path=config, world_size=options.world_size, **given
+            )
+        return hf.model_scenario(**given)
+
+
+@dataclass(frozen=True)
+class FileTarget:
+    path: Path
+    name: str
+    warm: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "FileTarget":
+        file, colon, name = text.rpartition(":")
+        if not (colon and file and name):
+            is_file = text.rstrip(":").endswith(".py")
+            raise BadInput(
+                f"{text} names no scenario.",
+                f"write {text.rstrip(':')}:NAME, where NAME is a Scenario in that file."
+                if is_file
+                else f"write FILE.py:NAME, or --model {text} for a transformers model.",
+            )
+        if not Path(file).is_file():
+            raise BadInput(f"There is no file {file}.", "check the path before the colon.")
+        return cls(Path(file), name)
+
+    def load(self, options: Options) -> Scenario:
+        from shardcheck.launch.pickling import pickle_as
+
+        path = self.path.absolute()
+        # A rank that is no fork of this process runs the file again, with all its side effects.
+        for field, value in vars(self._scenario).items():
+            if callable(value):
+                pickle_as(value, functools.partial(_load_field, path, self.name, field))
+        return self._scenario
+
+    @functools.cached_property
+    def _scenario(self) -> Scenario:
+        names = vars(self._module())
+        if self.name not in names:
+            known = [name for name, value in names.items() if isinstance(value, Scenario)]
+            guess = closest(self.name, known)
+            others = f"choose from {', '.join(known)}." if known else "define it as a Scenario."
+            raise BadInput(
+                f"{self.path} has no {self.name}.", f"did you mean {guess}?" if guess else others
+            )
+        found = names[self.name]
+        if isinstance(found, types.FunctionType):
+            found = self._run(f"{self.name}()", found)
+        if not isinstance(found, Scenario):
+            raise BadInput(
+                f"{self.name} in {self.path} gives a {type(found).__name__}, not a Scenario.",
+                "name a shardcheck.Scenario, or a function without arguments that returns one.",
+            )
+        return replace(found, name=found.name or f"{self.path}:{self.name}")
+
+    def _module(self) -> types.ModuleType:
+        path = self.path.resolve()
+        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        name = ".".join(path.with_suffix("").relative_to(root).parts)
+        sys.path[:0] = [str(root)]
+        sys.path += [str(path.parent), str(Path.cwd())]
+        module = types.ModuleType(f"_{name}" if name in sys.modules else name)
+        module.__file__, module.__package__ = str(path), name.rpartition(".")[0]
+        sys.modules[module.__name__] = module
+        self._run(
+            str(self.path), lambda: exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        )
+        return module
+
+    def _run(self, what: str, function: Any) -> Any:
+        try:
+            return function()
+        except BadInput:
+            raise
+        except (Exception, SystemExit) as error:
+            location = describe_exception(error)[1]
+            raise BadInput(
+                f"{what} fails{f' at {location}' if location else ''}: "
+                f"{type(error).__name__}: {reason_of(error)}",
+                "it must run by itself, before any rank exists; "
+                "leave FSDP and process groups to the scenario's functions.",
+            ) from None
+
+
+_file_target = functools.cache(FileTarget)
+
+
+def _load_field(path: Path, name: str, field: str) -> object:
+    return getattr(_file_target(path, name)._scenario, field)
+
+
+def load_target(target: Target, options: Options) -> Scenario:
+    announce("building the scenario")
+    # NVML also counts GPUs that do not work, on which importing bitsandbytes would then fail.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    try:
+        return target.load(options)
+    finally:
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

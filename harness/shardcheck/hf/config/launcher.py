@@ -1,0 +1,105 @@
+"""Asks accelerate's launcher and Trainer what they make of a config. Nothing is launched."""
+
+import argparse
+import contextlib
+import copy
+import dataclasses
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.commands import launch as command
+from accelerate.commands.config.config_args import ClusterConfig
+from accelerate.commands.to_fsdp2 import ARGUMENT_VALUE_MAPPING
+from accelerate.utils import launch
+from transformers import TrainingArguments
+
+from shardcheck.integrations.accelerate import init_plugin_on_cpu
+from shardcheck.patching import returning, temporarily
+
+RESHARDS_BY_STRATEGY: Mapping[str, bool] = ARGUMENT_VALUE_MAPPING["fsdp_sharding_strategy"]
+_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
+
+
+def top_level_keys() -> list[str]:
+    """The keys that an accelerate config may have; the last two are translated on loading."""
+    return [*(field.name for field in dataclasses.fields(ClusterConfig)), "fp16", "dynamo_backend"]
+
+
+def launcher_options(prefix: str) -> list[str]:
+    return [name for name in vars(_default_arguments()) if name.startswith(prefix)]
+
+
+def launcher_environment(config: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that `accelerate launch` passes to each rank; no address or port is one."""
+    loaded = ClusterConfig(**ClusterConfig.process_config(copy.deepcopy(dict(config))))
+    with (
+        _isolated({}),
+        temporarily(command, "load_config_from_file", returning(loaded)),
+        # The launcher would connect to the config's port to see whether it is free.
+        temporarily(launch, "is_port_in_use", returning(False)),
+        temporarily(launch, "get_free_port", returning(0)),
+        temporarily(launch, "is_fp8_available", returning(True)),
+    ):
+        arguments, *_ = command._validate_launch_command(copy.deepcopy(_default_arguments()))
+        environment = launch.prepare_multi_gpu_env(arguments)
+    return {name: value for name, value in environment.items() if name.startswith(_PREFIXES)}
+
+
+def trainer_plugin_arguments(fsdp_config: Mapping[str, Any], fsdp: object) -> dict[str, Any] | None:
+    """What `TrainingArguments(fsdp=..., fsdp_config=...)` gives the plugin; None under XLA."""
+    # Its constructor would also set up devices and process groups.
+    arguments: Any = object.__new__(TrainingArguments)
+    arguments.fsdp, arguments.fsdp_config = fsdp, copy.deepcopy(dict(fsdp_config))
+    with _isolated({}):
+        result: dict[str, Any] | None = arguments._process_fsdp_args()
+    return result
+
+
+def fsdp_plugin(environment: Mapping[str, str], arguments: Mapping[str, Any]) -> Any:
+    on_cpu = temporarily(FullyShardedDataParallelPlugin, "__post_init__", init_plugin_on_cpu)
+    with _isolated(environment), on_cpu:
+        return FullyShardedDataParallelPlugin(**arguments)
+
+
+def mesh_sizes(environment: Mapping[str, str], version: int, ranks: int | None) -> dict[str, int]:
+    """The size of each dimension of `parallelism_config`, checked as `Accelerator` checks it."""
+    with _isolated(environment):
+        parallelism = ParallelismConfig()
+        accelerator = SimpleNamespace(
+            distributed_type=DistributedType.FSDP,
+            is_fsdp2=version == 2,
+            is_main_process=False,
+            multi_device=False,
+            num_processes=ranks or parallelism.total_size,
+        )
+        parallelism._validate_accelerator(accelerator)
+    return dict(parallelism._sizes)
+
+
+@functools.cache
+def _default_arguments() -> argparse.Namespace:
+    parser: argparse.ArgumentParser = command.launch_command_parser()
+    return parser.parse_args(["--config_file", "unread.yaml", "unread.py"])
+
+
+@contextlib.contextmanager
+def _isolated(environment: Mapping[str, str]) -> Iterator[None]:
+    """Hides the caller's own accelerate variables, undoes the libraries' and silences them."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    others = {name: value for name, value in os.environ.items() if not name.startswith(_PREFIXES)}
+    try:
+        with (
+            mock.patch.dict(os.environ, {**others, **environment}, clear=True),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        logging.disable(level)

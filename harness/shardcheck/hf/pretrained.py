@@ -1,0 +1,207 @@
+"""Patches `from_pretrained`: to weigh a model before it loads, or to load a tiny one instead."""
+
+import copy
+import functools
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy, size_based_auto_wrap_policy
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from shardcheck.errors import BadInput, Refuse
+from shardcheck.hf.shrink.config import shrink_config
+from shardcheck.parallel import wrapping
+from shardcheck.patching import Function, converting, patch, patched, when_imported
+
+_TINY = "shrunk_by_shardcheck"
+"""An attribute of a tiny config. It is saved with it, and so marks a tiny checkpoint too."""
+_SEED = 0
+_QUANTISED = "quantization_config"
+_LOADER_ONLY = frozenset(
+    {"config", "distributed_config", "dtype", "state_dict", "torch_dtype", _QUANTISED}
+)
+
+
+def weigh_before_loading(weigh: Callable[[str, nn.Module], None]) -> None:
+    """Calls `weigh` with each pretrained model's name and its outline on the meta device."""
+
+    def from_pretrained(load: Function, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        name, rest = _split_name(args, kwargs)
+        try:
+            config = _config_of(cls, name, kwargs)
+            outline = _outline(cls, config, rest, kwargs).to(_dtype_of(config, kwargs))
+        except Exception:
+            return load(cls, name, *rest, **kwargs)  # It will say what is wrong, if anything is.
+        weigh(str(name), outline)
+        return load(cls, name, *rest, **kwargs)
+
+    patch(PreTrainedModel, "from_pretrained", from_pretrained)
+
+
+def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
+    """Configs shrink as they load, so that whatever the script sizes by them fits the model."""
+    shrunk: dict[str, PreTrainedConfig] = {}
+    originals: dict[tuple[str | None, type], PreTrainedConfig] = {}
+    full_sizes: WeakKeyDictionary[nn.Module, Callable[[], nn.Module]] = WeakKeyDictionary()
+
+    def tiny(config: PreTrainedConfig) -> PreTrainedConfig:
+        if getattr(config, _TINY, False):
+            return config
+        if (key := f"{config.name_or_path}{config.to_json_string()}") not in shrunk:
+            originals[config.name_or_path, type(config)] = config
+            try:
+                shrunk[key] = _shrink(config)
+            except BadInput as error:
+                refuse(error)
+        return copy.deepcopy(shrunk[key])
+
+    def load_config(load: Function, *args: Any, **kwargs: Any) -> Any:
+        loaded = load(*args, **kwargs)
+        return (tiny(loaded[0]), *loaded[1:]) if isinstance(loaded, tuple) else tiny(loaded)
+
+    def load_model(load: Function, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        name, rest = _split_name(args, kwargs)
+        if name is None or _is_tiny_checkpoint(name):
+            return load(cls, name, *rest, **kwargs)
+        config = tiny(_config_of(cls, name, kwargs))
+        if kwargs.pop(_QUANTISED, None):
+            note("--shrink left the model unquantised.")
+        full = originals.get((config.name_or_path, type(config)), config)
+        loaded = _load_random(load, cls, config, rest, kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        full_sizes[model] = lambda: _outline(cls, full, rest, kwargs)
+        _name_after(model, str(name), note)
+        return loaded
+
+    patch(AutoConfig, "from_pretrained", load_config)
+    patch(PreTrainedConfig, "from_pretrained", load_config)
+    patch(PreTrainedModel, "from_pretrained", load_model)
+    wrap_as_at_full_size(full_sizes, note)
+
+
+def replace_flash_attention(note: Callable[[str], None]) -> None:
+    def without_flash(requested: str | None) -> str | None:
+        if "flash" not in (requested or ""):
+            return requested
+        note("Flash attention was replaced with SDPA.")
+        return None  # This means SDPA, or eager attention for a model without it.
+
+    attention = converting(1, "attn_implementation", without_flash)
+    patch(PreTrainedModel, "_check_and_adjust_attn_implementation", attention)
+
+
+def _shrink(config: PreTrainedConfig) -> PreTrainedConfig:
+    attention, config = config._attn_implementation, copy.deepcopy(config)
+    config._attn_implementation = None
+    vars(config).pop(_QUANTISED, None)
+    with torch.random.fork_rng(devices=[]):
+        tiny = shrink_config(config, keep_inputs=True)
+    tiny._attn_implementation, tiny.name_or_path = attention, config.name_or_path
+    setattr(tiny, _TINY, True)
+    return tiny
+
+
+def _load_random(
+    load: Function, cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """The real loader sets the mode, the dtype, the ties and which ranks get weights."""
+    # Like a checkpoint, the weights are the same on all ranks and use up no random numbers.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(_SEED)
+        weights = _build(cls, config, args, kwargs).state_dict()
+    kept = {key: value for key, value in kwargs.items() if not _is_config_key(key, config)}
+    kept |= {"config": config, "state_dict": weights, "adapter_kwargs": None}
+    return load(cls, None, *args, **kept)
+
+
+def _name_after(model: Any, name: str, note: Callable[[str], None]) -> None:
+    model.name_or_path = model.config.name_or_path = name
+    size = sum(parameter.numel() for parameter in model.parameters())
+    note(f"--shrink replaced {name} with a random {type(model).__name__} of {size:,} parameters.")
+
+
+def _split_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+    return (args[0], args[1:]) if args else (kwargs.pop("pretrained_model_name_or_path"), ())
+
+
+def _config_of(cls: Any, name: Any, kwargs: dict[str, Any]) -> PreTrainedConfig:
+    given = kwargs.get("config")
+    if isinstance(given, PreTrainedConfig):
+        return given
+    rest = {key: value for key, value in kwargs.items() if key not in _LOADER_ONLY}
+    config, _unused = cls.config_class.from_pretrained(
+        given or name, return_unused_kwargs=True, **rest
+    )
+    return config  # type: ignore[no-any-return]
+
+
+def _is_config_key(key: str, config: PreTrainedConfig) -> bool:
+    """Whether loading the config has used up this argument."""
+    return key not in _LOADER_ONLY and hasattr(config, key)
+
+
+def _build(cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    config._attn_implementation = None
+    own = inspect.signature(cls.__init__).parameters.keys() - {"config", "kwargs"}
+    return cls(config, *args, **{key: kwargs[key] for key in own & kwargs.keys()})
+
+
+def _outline(cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return _build(cls, config, args, kwargs)
+
+
+def _dtype_of(config: PreTrainedConfig, kwargs: dict[str, Any]) -> Any:
+    dtype = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
+    dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def _is_tiny_checkpoint(name: Any) -> bool:
+    file = Path(name, "config.json")
+    return file.is_file() and _TINY in json.loads(file.read_text())
+
+
+def wrap_as_at_full_size(
+    full_sizes: Mapping[nn.Module, Callable[[], nn.Module]], note: Callable[[str], None]
+) -> None:
+    """`full_sizes` builds the outline of the real model that each tiny one stands for."""
+
+    def chosen(root: nn.Module, choose: Callable[[nn.Module], wrapping.Paths]) -> set[nn.Module]:
+        units: set[nn.Module] = set()
+        for tiny in filter(full_sizes.__contains__, root.modules()):
+            units |= wrapping.modules_at(choose(full_sizes[tiny]()), tiny)
+            note("The size-based wrap policy chose its units on the full-size model.")
+        return units
+
+    @patched(FullyShardedDataParallel, "__init__")
+    def wrap(original: Function, wrapper: Any, module: nn.Module, *args: Any, **kw: Any) -> None:
+        policy = kw.get("auto_wrap_policy")
+        if policy and _is_by_size(policy):
+            units = chosen(module, lambda full: wrapping.paths_by_policy(full, policy))
+            by_path = functools.partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
+            kw["auto_wrap_policy"] = by_path if units else policy
+        original(wrapper, module, *args, **kw)
+
+    def patch_accelerate(fsdp_utils: Any) -> None:
+        @patched(fsdp_utils, "fsdp2_prepare_auto_wrap_policy")
+        def prepare(original: Function, plugin: Any, model: nn.Module) -> Any:
+            policy = original(plugin, model)
+            if not _is_by_size(plugin.auto_wrap_policy):
+                return policy
+            units = chosen(model, lambda full: wrapping.paths_where(full, policy))
+            return units.__contains__ if units else policy
+
+    when_imported("accelerate.utils.fsdp_utils", patch_accelerate)
+
+
+def _is_by_size(policy: object) -> bool:
+    return getattr(policy, "func", policy) is size_based_auto_wrap_policy

@@ -1,0 +1,105 @@
+"""accelerate. Without a GPU it silently drops FSDP, and runs DDP or unsynchronised copies."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from shardcheck.data.libraries import Library, register
+from shardcheck.integrations.hooks import ScriptRank, in_reference, in_script
+from shardcheck.integrations.transformers import allow_gpu_precisions
+from shardcheck.patching import (
+    Function,
+    patch,
+    patch_everywhere,
+    returning,
+    temporarily,
+    when_imported,
+)
+
+register(
+    Library(
+        "accelerate",
+        tested=("1.15", "1.16"),
+        is_framework=True,
+        preload="server",
+        takes_config=True,
+    )
+)
+
+
+@functools.cache
+def enable_accelerate_on_cpu() -> None:
+    """Makes accelerate and Trainer use real FSDP, in a rank whose process group exists."""
+    import accelerate
+
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    # Without FSDP, DDP would be given the index of a GPU.
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+    backend = "gloo", accelerate.DistributedType.MULTI_GPU
+    patch(accelerate.PartialState, "_prepare_backend", returning(backend))
+    patch(accelerate.Accelerator, "__init__", _init_with_autocast)
+    patch(accelerate.FullyShardedDataParallelPlugin, "__post_init__", init_plugin_on_cpu)
+    when_imported("transformers.training_args", allow_gpu_precisions)
+
+
+def _init_with_autocast(init: Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+    """On the CPU fp16 gets no autocast, so a model would crash on types that a GPU reconciles."""
+    import torch
+
+    init(accelerator, *args, **kwargs)
+    if accelerator.mixed_precision == "fp16":
+        accelerator.native_amp = True
+        accelerator.scaler = torch.amp.GradScaler("cpu", enabled=False)
+
+
+def init_plugin_on_cpu(post_init: Function, plugin: Any) -> None:
+    """Makes the FSDP plugin accept `sync_module_states`, and leave CUDA alone."""
+    import torch
+
+    try:
+        with temporarily(torch.cuda, "current_device", returning("cpu")):
+            post_init(plugin)
+    except RuntimeError:
+        # The plugin's last step, once it has read every setting, is to look for a GPU.
+        if not plugin.sync_module_states:
+            raise
+    if plugin.sync_module_states:
+        plugin.param_init_fn = lambda module: module.to_empty(device="cpu", recurse=False)
+
+
+@in_script("accelerate")
+def _use_fsdp_without_a_gpu(_accelerate: Any, rank: ScriptRank) -> None:
+    if not rank.has_gpu:
+        enable_accelerate_on_cpu()
+
+
+@in_script("accelerate.state")
+def _join_the_existing_group(state: Any, rank: ScriptRank) -> None:
+    # Under NCCL accelerate calls `init_process_group` itself, with the backend that it needs.
+    if not rank.has_nccl:
+        patch(state.PartialState, "__init__", rank.joining_group)
+
+
+@in_script("accelerate.tracking")
+def _find_no_trackers(tracking: Any, _rank: ScriptRank) -> None:
+    patch_everywhere(tracking, "filter_trackers", lambda *_, **__: [])
+
+
+@in_reference("accelerate.utils.fsdp_utils")
+def _load_without_meshes(fsdp_utils: Any, _: None) -> None:
+    """Before 1.16, accelerate reads a mesh off every tensor into which it loads rank 0's."""
+    import torch
+
+    def load(_original: Function, accelerator: Any, model: Any, whole: Any, **_: Any) -> Any:
+        loaded = {}
+        for name, empty in model.state_dict().items():
+            loaded[name] = torch.empty_like(empty, device=accelerator.device)
+            if accelerator.is_main_process:
+                loaded[name].copy_(whole[name])
+            torch.distributed.broadcast(loaded[name], src=0)
+        model.load_state_dict(loaded, assign=True)
+        return model
+
+    if sys.modules["accelerate"].__version__.startswith("1.15."):
+        patch(fsdp_utils, "fsdp2_load_full_state_dict", load)

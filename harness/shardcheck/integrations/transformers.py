@@ -1,0 +1,50 @@
+"""transformers. `hf/pretrained.py` has the patches of `from_pretrained` that `--shrink` needs."""
+
+from typing import Any
+
+from shardcheck.data.libraries import Library, register
+from shardcheck.integrations.hooks import FakeCuda, ScriptRank, in_script, on_fake_cuda
+from shardcheck.patching import converting, override, patch, patch_everywhere, returning
+
+register(
+    Library(
+        "transformers",
+        tested=("5.17", "5.27"),
+        is_framework=True,
+        preload="server",
+        also_imports=("transformers.AutoConfig", "transformers.PreTrainedModel"),
+        read_at_import=("TRANSFORMERS_",),
+        takes_config=True,
+        cache_keepers=("transformers.dynamic_module_utils",),
+    )
+)
+
+
+def allow_gpu_precisions(training_args: Any) -> None:
+    """Trainer refuses `bf16=True` and `tf32=True` unless it finds a GPU that has them."""
+    for name in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
+        override(training_args, name, returning(True))
+
+
+@on_fake_cuda("transformers.training_args")
+def _pose_as_a_recent_gpu(training_args: Any, _place: FakeCuda) -> None:
+    allow_gpu_precisions(training_args)
+
+
+@on_fake_cuda("transformers.modeling_utils")
+def _load_onto_the_cpu(modeling: Any, place: FakeCuda) -> None:
+    def device_map(devices: Any) -> Any:
+        is_automatic = devices in ("auto", "balanced", "balanced_low_0", "sequential")
+        return place.mapping("cuda" if is_automatic else devices)
+
+    patch(modeling.PreTrainedModel, "from_pretrained", converting(-1, "device_map", device_map))
+
+
+@in_script("transformers.utils.hub")
+def _push_nothing(hub: Any, _rank: ScriptRank) -> None:
+    override(hub.PushToHubMixin, "push_to_hub", returning(None))
+
+
+@in_script("transformers.integrations.integration_utils")
+def _find_no_trackers(integrations: Any, _rank: ScriptRank) -> None:
+    patch_everywhere(integrations, "get_reporting_integration_callbacks", lambda *_, **__: [])

@@ -1,0 +1,42 @@
+"""Shortens the tracebacks and stack dumps of a rank to what concerns the user."""
+
+import os
+import re
+import traceback
+from collections.abc import Iterable
+
+from shardcheck.data.finding import Location
+from shardcheck.patching.user_code import OUR_FOLDER, innermost_user_line
+
+_TORCH = f"-packages{os.sep}torch{os.sep}"
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def describe_exception(error: BaseException) -> tuple[str, Location | None]:
+    """Its traceback, shortened, and the user's innermost line."""
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link:
+        link.stack[:] = _relevant_frames(link.stack)
+        link = link.__cause__ or link.__context__
+    return "".join(report.format()), _line_in(report.stack)
+
+
+def describe_dump(dump: str) -> tuple[str, Location | None]:
+    """The same for what `faulthandler` wrote, which lists the main thread last."""
+    lines = _DUMPED_FRAME.findall(dump.rpartition("(most recent call first)")[2])
+    stack = [traceback.FrameSummary(file, int(line), name) for file, line, name in lines[::-1]]
+    stack = _relevant_frames(stack)
+    heading = "Stack (most recent call last):\n" if stack else ""
+    return heading + "".join(traceback.format_list(stack)), _line_in(stack)
+
+
+def _relevant_frames(stack: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Without our frames, and of torch's only the last, where it stopped."""
+    theirs = [frame for frame in stack if not frame.filename.startswith((OUR_FOLDER, "<string>"))]
+    kept = [frame for frame in theirs[:-1] if _TORCH not in frame.filename] + theirs[-1:]
+    return [traceback.FrameSummary(each.filename, each.lineno, each.name) for each in kept]
+
+
+def _line_in(stack: list[traceback.FrameSummary]) -> Location | None:
+    return innermost_user_line((frame.filename, frame.lineno) for frame in reversed(stack))

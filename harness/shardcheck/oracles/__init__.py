@@ -1,0 +1,1 @@
+"""What a run is checked against. Each oracle implements `record.oracle.Oracle`."""

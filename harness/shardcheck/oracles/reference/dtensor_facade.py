@@ -1,0 +1,132 @@
+"""Lets the user's code treat the reference's parameters as the DTensors that FSDP2 would make.
+
+Programs log `norm.full_tensor()`, assert `placements`, or clip through `to_local()`. The tensors
+stay plain and whole: a local shard is a view, and what is written to it is later shared out.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import _tensor as old_dtensors
+from torch.distributed import tensor as dtensors
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils._pytree import tree_leaves
+
+from shardcheck.launch.groups import cpu_group
+from shardcheck.oracles.reference.hollow import HollowUnit
+from shardcheck.parallel.fsdp import Fsdp2Unit
+from shardcheck.parallel.parameters import tensor_in
+from shardcheck.patching import Function, around, override, returning
+from shardcheck.patching.user_code import runs_users_code, stack
+from shardcheck.patching.user_only import show_to_users, stand_in
+
+_SHARD = Shard(0)
+"""Its identity marks the placements that were read off a plain tensor."""
+
+
+class DTensorFacade:
+    def __init__(self, units: Mapping[object, HollowUnit]) -> None:
+        self._units = units
+        self._has_lent_shards = False
+        attributes: dict[str, Callable[[Tensor], Any]] = {
+            "full_tensor": returning,
+            "to_local": lambda tensor: returning(self._lend(tensor)),
+            "_local_tensor": lambda tensor: self._lend(tensor.detach()),
+            "device_mesh": lambda tensor: self._require_mesh(tensor).mesh,
+            "placements": self._placements,
+        }
+        for name, get in attributes.items():
+            override(Tensor, name, _ForUsers(name, get), is_new=True)
+        names = {
+            "DTensor": stand_in(DTensor, DTensor, self._is_sharded),
+            "distribute_tensor": around(dtensors.distribute_tensor, _whole_if_imitated),
+        }
+        names["DTensor"].from_local = around(DTensor.from_local, _whole_if_imitated)
+        for module in (dtensors, old_dtensors):
+            show_to_users(module, names, lambda: None)
+
+    def share_local_changes(self) -> None:
+        """Make each tensor the concatenation of the ranks' shards. Every rank must call this."""
+        sharded = list(self._sharded())
+        if not sharded:
+            return
+        has_lent = torch.tensor(int(self._has_lent_shards), device="cpu")
+        dist.all_reduce(has_lent, group=cpu_group())
+        for tensor, mesh in sharded if has_lent else ():
+            whole = torch.zeros_like(tensor, device=mesh.mesh.device_type)
+            _shard(whole, mesh).copy_(_shard(tensor.data, mesh))
+            dist.all_reduce(whole, group=mesh.shard_process_group)
+            tensor.data.copy_(whole)
+
+    def _sharded(self) -> Iterator[tuple[Tensor, Any]]:
+        """The parameters and gradients that FSDP2 would shard, each with its mesh."""
+        for unit in self._units.values():
+            if isinstance(unit.shell, Fsdp2Unit):
+                for parameter in map(tensor_in, unit.slots):
+                    yield parameter, unit.shell.core.mesh_info
+                    if parameter.grad is not None:
+                        yield parameter.grad, unit.shell.core.mesh_info
+
+    def _mesh_of(self, tensor: object) -> Any:
+        if not isinstance(tensor, Tensor) or _is_in_forward():
+            return None
+        return next((mesh for other, mesh in self._sharded() if _is_same(tensor, other)), None)
+
+    def _is_sharded(self, tensor: object) -> bool:
+        return self._mesh_of(tensor) is not None
+
+    def _require_mesh(self, tensor: Tensor) -> Any:
+        if (mesh := self._mesh_of(tensor)) is None:
+            raise AttributeError("without FSDP, this tensor is not a DTensor")
+        return mesh
+
+    def _placements(self, tensor: Tensor) -> tuple[Any, ...]:
+        replicated = [Replicate()] * (self._require_mesh(tensor).mesh.ndim - 1)
+        return *replicated, _SHARD
+
+    def _lend(self, tensor: Tensor) -> Tensor:
+        mesh = self._require_mesh(tensor)
+        self._has_lent_shards = True
+        return _shard(tensor, mesh)
+
+
+class _ForUsers:
+    """An attribute of tensors that libraries do not see, and that a subclass can override."""
+
+    def __init__(self, name: str, get: Callable[[Tensor], Any]) -> None:
+        self._name, self._get = name, get
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        if tensor is None:
+            return self
+        if not runs_users_code(sys._getframe(1)):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return self._get(tensor)
+
+
+def _shard(tensor: Tensor, mesh: Any) -> Tensor:
+    rows = -(-len(tensor) // mesh.shard_mesh_size)
+    return tensor[mesh.shard_mesh_rank * rows :][:rows]
+
+
+def _is_same(tensor: Tensor, other: Tensor) -> bool:
+    return tensor is other or (
+        torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
+        and (tensor.shape, tensor.storage_offset()) == (other.shape, other.storage_offset())
+    )
+
+
+def _is_in_forward() -> bool:
+    """There FSDP's own parameters are whole and plain too."""
+    return any(frame.f_code.co_name == "_call_impl" for frame in stack())
+
+
+def _whole_if_imitated(make: Function, /, *args: Any, **kwargs: Any) -> Any:
+    made = make(*args, **kwargs)
+    if any(leaf is _SHARD for leaf in tree_leaves((args, kwargs))):
+        return made.full_tensor().detach().requires_grad_(made.requires_grad)
+    return made

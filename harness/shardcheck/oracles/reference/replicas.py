@@ -1,0 +1,259 @@
+"""Plain data parallelism for the reference run, with the precision policy that FSDP was given.
+
+DDP would not do: it crashes on unused parameters, and does not round as FSDP does.
+"""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardcheck.data.events import Ending
+from shardcheck.data.facts import ParamsWithGrad, Unmirrored
+from shardcheck.data.topology import Topology
+from shardcheck.launch.groups import cpu_group, group_for
+from shardcheck.launch.rank import Rank
+from shardcheck.oracles.reference.dtensor_facade import DTensorFacade
+from shardcheck.oracles.reference.hollow import HollowUnit, hollow_out_fsdp
+from shardcheck.parallel import batch_numbers
+from shardcheck.parallel.parameters import LocalParameter, put_in
+from shardcheck.record.arrays import as_array, bucketed, norm
+from shardcheck.record.autograd import copy_hooks, run_post_accumulate_hooks
+from shardcheck.record.inventory import Inventory
+from shardcheck.record.oracle import Oracle
+
+
+@dataclass(eq=False)
+class Replica:
+    parameter: LocalParameter
+    unit: HollowUnit | None
+    copy: nn.Parameter | None = None
+    """What forward and backward use, in mixed precision or under CPU offload."""
+    displaced: nn.Parameter | None = None
+    """The master, while the copy stands in its place."""
+    earlier: Tensor | None = None
+    """The averaged gradient of earlier backward passes, set aside during this one."""
+    pending: Tensor | None = None
+    """This rank's gradient that has not been averaged yet."""
+    pending_norm: float = 0.0
+    summands: float = 0.0
+    """The mean over ranks of `pending_norm`, when it was last averaged."""
+
+    def __post_init__(self) -> None:
+        settings = self.unit.shell.settings if self.unit else None
+        self.is_fsdp1 = settings is not None and settings.version == 1
+        self._param_dtype = settings.param_dtype if settings else None
+        self._reduce_dtype = settings.reduce_dtype if settings else None
+
+    @property
+    def master(self) -> Tensor:
+        return self.parameter.handle if self.displaced is None else self.displaced
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self._dtype_or_own(self._param_dtype)
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        return self._dtype_or_own(self._reduce_dtype)
+
+    @property
+    def compute_device(self) -> torch.device:
+        return self.unit.shell.compute_device if self.unit else self.master.device
+
+    def _dtype_or_own(self, name: str | None) -> torch.dtype:
+        own = self.master.dtype
+        return getattr(torch, name) if name and own.is_floating_point else own
+
+    def gather(self) -> None:
+        master = self.master
+        dtype, device = self.compute_dtype, self.compute_device
+        if self.displaced is not None or (dtype, device) == (master.dtype, master.device):
+            return
+        if self.copy is None or self.copy.requires_grad != master.requires_grad:
+            with torch.inference_mode(False):
+                empty = torch.empty_like(master, dtype=dtype, device=device)
+                self.copy = nn.Parameter(empty, master.requires_grad)
+            copy_hooks(master, self.copy)
+        self.copy.data.copy_(master.detach())
+        assert isinstance(master, nn.Parameter)
+        self.displaced = master
+        for slot in self.parameter.slots:
+            put_in(slot, self.copy)
+
+    def release(self) -> None:
+        if self.displaced is not None:
+            for slot in self.parameter.slots:
+                put_in(slot, self.displaced)
+            self.displaced = None
+
+    def collect(self) -> None:
+        """Move what backward has just computed to `pending`."""
+        # Between synchronisations FSDP1 accumulates as it computes, FSDP2 as it reduces.
+        dtype = self.compute_dtype if self.is_fsdp1 else self.reduce_dtype
+        for tensor in (self.copy, self.master):
+            if tensor is not None and (gradient := tensor.grad) is not None:
+                gradient = gradient.to(self.compute_device, dtype)
+                self.pending_norm += norm(as_array(gradient))
+                self.pending = gradient if self.pending is None else self.pending + gradient
+                tensor.grad = None
+        self.master.grad, self.earlier = self.earlier, None
+
+    def take_pending(self) -> Tensor:
+        gradient = torch.zeros_like(self.master) if self.pending is None else self.pending
+        self.pending, self.pending_norm = None, 0.0
+        return gradient.to_dense().to(self.compute_device, self.reduce_dtype).reshape(-1)
+
+    def accumulate(self, averaged: Tensor) -> None:
+        master = self.master
+        averaged = averaged.view(master.shape).to(master.device, master.dtype)
+        master.grad = averaged if master.grad is None else master.grad.add_(averaged)
+        if self.copy is not None:
+            run_post_accumulate_hooks(master)
+
+
+class Replicas(Oracle):
+    """Trains the hollow model. See [Note: The hollow reference]."""
+
+    needs_weights = False  # They have been compared by the end of each step.
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self.by_name: dict[str, Replica] = {}
+        self._reached: set[str] = set()
+        self._uneven: set[str] = set()
+        self._told: ParamsWithGrad | None = None
+        self._members: dict[HollowUnit | None, list[Replica]] = defaultdict(list)
+        self.units = hollow_out_fsdp(self._gather, self._release)
+        self._facade = DTensorFacade(self.units)
+        self._is_deferred = False
+
+    def before_new_model(self) -> None:
+        for unit in self.units.values():
+            unit.restore_ties()
+            unit.move_to_storage_device()
+
+    def track(self, inventory: Inventory) -> None:
+        handles = (parameter.handle for parameter in inventory.parameters.values())
+        if inventory.units or any(isinstance(handle, DTensor) for handle in handles):
+            reason = "the model is sharded by more than FSDP, as in tensor parallelism"
+            self._rank.emit(Unmirrored(reason))
+            self._rank.end(Ending("finished"))
+        # A tie across units stays a tie: its first owner serves every module that uses it.
+        owners = {slot: unit for unit in reversed(self.units.values()) for slot in unit.slots}
+        # A second model may be found while the first one's gradients are still under way.
+        known = {replica.parameter.slots[0]: replica for replica in self.by_name.values()}
+        self.by_name.clear()
+        self._members.clear()
+        for name, parameter in inventory.parameters.items():
+            units = [owners[slot] for slot in parameter.slots if slot in owners]
+            replica, owner = known.get(parameter.slots[0]), units[0] if units else None
+            if replica is None or replica.unit is not owner:
+                replica = Replica(parameter, owner)
+            self.by_name[name], replica.parameter = replica, parameter
+            for unit in set(units):
+                self._members[unit].append(replica)
+
+    def _gather(self, unit: HollowUnit) -> None:
+        if not self.by_name and unit not in self._members:
+            # The program calls `unshard` before its first forward.
+            self._members[unit] = [Replica(LocalParameter([slot]), unit) for slot in unit.slots]
+        for replica in self._members[unit]:
+            replica.gather()
+
+    def _release(self, unit: HollowUnit | None) -> None:
+        for replica in self._members[unit]:
+            replica.release()
+
+    def release_all(self) -> None:
+        for unit in self._members:
+            self._release(unit)
+
+    before_fsdp = before_forward = after_evaluation = release_all
+
+    def before_backward(self) -> None:
+        for replica in self.by_name.values():
+            replica.earlier, replica.master.grad = replica.master.grad, None
+            replica.gather()  # For recomputation inside a unit.
+
+    def after_backward(self) -> list[str]:
+        self.release_all()
+        for replica in self.by_name.values():
+            replica.collect()
+        syncs = {unit: unit.shell.syncs for each in self.by_name.values() if (unit := each.unit)}
+        self._is_deferred = not all(syncs.values())
+        syncs_rest = not syncs or any(syncs.values())
+        due = [
+            name
+            for name, replica in self.by_name.items()
+            if (syncs[replica.unit] if replica.unit else syncs_rest)
+        ]
+        self._average(due)
+        self._tell_reached()
+        return list(self.by_name.keys() - due)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Plain training has no `no_sync` to be left in."""
+        self.release_all()
+        if self._is_deferred:
+            self._average(list(self.by_name))
+            self._is_deferred = False
+        self._facade.share_local_changes()
+        self._tell_reached()
+
+    def after_step(self) -> None:
+        self._facade.share_local_changes()
+
+    def _tell_reached(self) -> None:
+        reached = ParamsWithGrad(frozenset(self._reached), frozenset(self._uneven))
+        if reached != self._told:
+            self._told = reached
+            self._rank.emit(reached)
+
+    def _average(self, names: list[str]) -> None:
+        if not names:
+            return
+        replicas = [self.by_name[name] for name in names]
+        rows = [(replica.pending is not None, replica.pending_norm) for replica in replicas]
+        totals = torch.tensor(rows, dtype=torch.float64, device="cpu")
+        dist.all_reduce(totals, group=cpu_group())
+        divisor = self._divisor()
+        groups: dict[tuple[object, ...], list[Replica]] = defaultdict(list)
+        for name, replica, (holders, norms) in zip(names, replicas, totals.tolist(), strict=True):
+            if holders:
+                self._reached.add(name)
+                if holders < self._rank.world_size:
+                    self._uneven.add(name)
+                replica.summands = norms / divisor
+                key = replica.reduce_dtype, replica.is_fsdp1, replica.compute_device
+                groups[key].append(replica)
+        for group in groups.values():
+            for bucket in bucketed(group, lambda replica: replica.master.numel()):
+                _all_reduce(bucket, divisor)
+
+    def _divisor(self) -> float:
+        """One factor that is set on every unit is a choice, and is followed."""
+        ranks = Topology(batch_numbers(self._rank.world_size)).data_parallel_size
+        units = {
+            replica.unit: None for replica in self.by_name.values() if replica.master.requires_grad
+        }
+        factors = [unit.shell.settings.divide_factor or ranks for unit in units if unit]
+        return ranks if not factors or ranks in factors else statistics.mode(factors)
+
+
+def _all_reduce(bucket: list[Replica], divisor: float) -> None:
+    flat = torch.cat([replica.take_pending() for replica in bucket])
+    before = 1
+    # Where fp16 could overflow, FSDP divides by about the square root before it sums.
+    if bucket[0].is_fsdp1 or flat.dtype == torch.float16:
+        while divisor % before == 0 and divisor / before > before:
+            before *= 2
+    dist.all_reduce(flat.div_(before), group=group_for(flat))
+    parts = flat.div_(divisor / before).split([replica.master.numel() for replica in bucket])
+    for replica, averaged in zip(bucket, parts, strict=True):
+        replica.accumulate(averaged)

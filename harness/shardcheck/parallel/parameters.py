@@ -1,0 +1,102 @@
+"""A model's modules and parameters as one rank holds them, whatever has wrapped the model."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._flat_param import FlatParameter
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from shardcheck.data.topology import Region
+
+Slot = tuple[nn.Module, str]
+"""A place where a module keeps a tensor."""
+
+_WRAPPED_ATTRIBUTES = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+
+
+class LocalParameter:
+    """A parameter as this rank holds it. This base class is one that FSDP does not manage."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+
+    @property
+    def handle(self) -> Tensor:
+        """The tensor that an optimizer must hold to train it."""
+        return tensor_in(self.slots[0])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.handle.shape)
+
+    @property
+    def region(self) -> Region:
+        handle = self.handle
+        if not isinstance(handle, DTensor):
+            return Region((0,) * handle.ndim, self.shape)
+        size, start = compute_local_shape_and_global_offset(
+            handle.shape, handle.device_mesh, handle.placements
+        )
+        return Region(tuple(start), tuple(size))
+
+    def weight(self) -> Tensor:
+        return local_part(self.handle)
+
+    def gradient(self) -> Tensor | None:
+        gradient = self.handle.grad
+        return None if gradient is None else local_part(gradient)
+
+
+def module_paths(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules` with duplicates, but a wrapper shares the path of what it wraps."""
+    yield path, root
+    is_ddp = isinstance(root, nn.parallel.DistributedDataParallel)
+    for name, child in root._modules.items():
+        if child is not None:
+            is_wrapped = is_ddp or name in _WRAPPED_ATTRIBUTES
+            yield from module_paths(child, path if is_wrapped else join_path(path, name))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's own module, inside whatever wrappers share its path."""
+    return [inner for path, inner in module_paths(module) if not path][-1]
+
+
+def join_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def class_name(module: nn.Module) -> str:
+    """The name of a module's class before FSDP2 replaced it."""
+    bases = type(module).__bases__
+    return (bases[-1] if bases[0] is FSDPModule else type(module)).__name__
+
+
+def parameter_slots(module: nn.Module) -> list[Slot]:
+    return [
+        (module, name)
+        for name, tensor in module._parameters.items()
+        if tensor is not None and not isinstance(tensor, FlatParameter | nn.UninitializedParameter)
+    ]
+
+
+def tensor_in(slot: Slot) -> Tensor:
+    tensor: Tensor = getattr(*slot)
+    return tensor
+
+
+def put_in(slot: Slot, tensor: nn.Parameter) -> None:
+    """Like `setattr`, without running registration hooks."""
+    module, name = slot
+    module._parameters[name] = tensor
+
+
+def dtype_name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()

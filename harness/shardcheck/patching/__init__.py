@@ -1,0 +1,200 @@
+"""The only way in which shardcheck changes a library.
+
+Every patch is entered in `APPLIED`, and raises `BadInput` if its target is gone: after a rename
+upstream, a patch that did nothing could turn into a pass. Only `temporarily` can be undone, so
+the rest belongs in a rank or a dry run, which are thrown away.
+
+[Note: The order of patches]
+A later patch wraps an earlier one, and so sees a call first. A rank applies them in this order:
+
+1. The device (`launch/rank.py`, `programs/program.py`): FSDP on gloo, on the CPU, on shared GPUs.
+2. The oracles: the reference hollows FSDP out.
+3. The recorder's hooks. They wrap the hollow FSDP, and so report the same events in both runs.
+4. The program (`programs/script/program.py`): the file overlay, the size limit and `--shrink`,
+   the process group and the integrations, fake CUDA, the config, random draws. So a script's
+   arguments have been converted by the time that the recorder and FSDP see them.
+
+Patches that wait for an import keep this order among themselves. A wrapper that needs to know who
+called it asks `caller`, which does not depend on how many others lie around it.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from shardcheck.patching.user_code import module_of, stack
+from shardcheck.patching.versions import changed_api
+
+Function = Callable[..., Any]
+# Their classes keep functions of `os` as attributes and as default arguments.
+_EARLY_BINDERS = ("glob", "pathlib", "tempfile")
+
+
+@dataclass(frozen=True)
+class Patch:
+    target: str
+    file: str
+    line: int
+    """Where shardcheck asked for it."""
+
+
+APPLIED: set[Patch] = set()
+_wrappers: set[CodeType | None] = set()
+_kernel_libraries: list[object] = []
+
+
+def register_patch(owner: Any, name: str, *, is_new: bool = False) -> None:
+    target = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+    if not (is_new or hasattr(owner, name)):
+        raise changed_api(f"{target} is gone")
+    site = next(frame for frame in stack() if not module_of(frame).startswith(__name__))
+    APPLIED.add(Patch(target, site.f_code.co_filename, site.f_lineno))
+
+
+def override(owner: Any, name: str, value: object, *, is_new: bool = False) -> None:
+    """Sets an attribute. With `is_new`, the library need not have one of that name."""
+    register_patch(owner, name, is_new=is_new)
+    setattr(owner, name, value)
+
+
+def patch(owner: Any, name: str, wrapper: Function) -> None:
+    """Puts `wrapper` around a function or method of any kind, keeping its kind."""
+    register_patch(owner, name)
+    member = vars(owner).get(name)
+    if isinstance(member, classmethod | staticmethod):
+        setattr(owner, name, type(member)(around(member.__func__, wrapper)))
+    else:
+        setattr(owner, name, around(getattr(owner, name), wrapper))
+
+
+def patched(owner: Any, name: str) -> Callable[[Function], Function]:
+    """`patch` as a decorator. The decorated function gets the original first."""
+
+    def apply(wrapper: Function) -> Function:
+        patch(owner, name, wrapper)
+        return wrapper
+
+    return apply
+
+
+def temporarily(owner: Any, name: str, wrapper: Function) -> contextlib.ExitStack:
+    """`patch`, until the end of the `with` block."""
+    restore = contextlib.ExitStack()
+    restore.callback(setattr, owner, name, vars(owner).get(name))
+    patch(owner, name, wrapper)
+    return restore
+
+
+def override_kernel(operator: Any, dispatch_key: str, kernel: Function, **options: Any) -> None:
+    """Gives an operator of torch's dispatcher, such as `torch.ops.aten.dropout`, a kernel."""
+    import torch
+
+    register_patch(operator, "default")
+    library = torch.library.Library(operator.default.namespace, "IMPL")
+    _kernel_libraries.append(library)  # The kernel lasts as long as this object.
+    with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced.
+        library.impl(operator.default, kernel, dispatch_key, **options)
+
+
+def patch_everywhere(owner: Any, name: str, wrapper: Function) -> None:
+    """`patch`, also where a module has done `from owner import name`."""
+    register_patch(owner, name)
+    override_everywhere({(owner, name): around(getattr(owner, name), wrapper)})
+
+
+def override_everywhere(values: Mapping[tuple[Any, str], Any], spare: Collection[str] = ()) -> None:
+    """`override` for each (owner, name), and for every module's own name for the same object."""
+    by_id = {}
+    for (owner, name), value in values.items():
+        register_patch(owner, name)
+        by_id[id(getattr(owner, name))] = value
+    for name, module in list(sys.modules.items()):
+        if name in spare or not issubclass(type(module), ModuleType):
+            continue
+        namespace = object.__getattribute__(module, "__dict__")
+        if not by_id.keys().isdisjoint(map(id, namespace.values())):
+            namespace.update({key: by_id[id(v)] for key, v in namespace.items() if id(v) in by_id})
+        if name in _EARLY_BINDERS:
+            for owner in [value for value in namespace.values() if isinstance(value, type)]:
+                _replace_in_class(owner, by_id)
+
+
+def _replace_in_class(owner: type, by_id: Mapping[int, Any]) -> None:
+    for name, member in list(vars(owner).items()):
+        if isinstance(member, staticmethod) and id(member.__func__) in by_id:
+            setattr(owner, name, staticmethod(by_id[id(member.__func__)]))
+        elif isinstance(member, FunctionType) and member.__defaults__:
+            member.__defaults__ = tuple(by_id.get(id(each), each) for each in member.__defaults__)
+
+
+def around(function: Function, wrapper: Function) -> Function:
+    """A stand-in for `function` that calls `wrapper(function, *args, **kwargs)`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, *args, **kwargs)
+
+    _wrappers.update(getattr(each, "__code__", None) for each in (call, wrapper))
+    return call
+
+
+def caller(start: FrameType) -> FrameType:
+    """The first frame, from `start` outwards, that belongs to no wrapper."""
+    frame = start
+    while frame.f_code in _wrappers and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def converting(position: int, keyword: str, convert: Function) -> Function:
+    """A wrapper that converts one argument, if it is given."""
+
+    def wrapper(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if keyword in kwargs:
+            kwargs[keyword] = convert(kwargs[keyword])
+        elif 0 <= position < len(args):
+            args = (*args[:position], convert(args[position]), *args[position + 1 :])
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def returning(value: object) -> Function:
+    return lambda *_args, **_kwargs: value
+
+
+def when_imported(name: str, action: Callable[[Any], None]) -> None:
+    """Calls `action` with the module: now if it is imported, or else as soon as it is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, action))
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            patch(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, execute: Function, module: ModuleType) -> None:
+        execute(module)
+        if module.__name__ == self._name:
+            self._action(module)

@@ -1,0 +1,82 @@
+"""The one rule for what is the user's code, and ways to find it on the stack."""
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+
+from shardcheck.data.finding import Location
+from shardcheck.data.libraries import LIBRARIES
+
+OUR_FOLDER = f"{sys.modules['shardcheck'].__path__[0]}{os.sep}"
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+_claimed: list[str] = []
+
+
+def claim_for_user(path: Path) -> None:
+    """The script that is run, or the package that `-m` names, is the user's even if installed."""
+    _claimed.append(f"{path}{os.sep}" if path.is_dir() else str(path))
+    is_users.cache_clear()
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Whether a source file is neither installed, nor a framework's, nor ours."""
+    if file.startswith(("<", OUR_FOLDER, *_framework_folders())):
+        return file in _claimed
+    if file.startswith(tuple(_claimed)):
+        return True
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not (is_installed or file.startswith(_STANDARD_LIBRARY))
+
+
+def _framework_folders() -> Iterator[str]:
+    for library in LIBRARIES.values():
+        if library.is_framework:
+            for folder in getattr(sys.modules.get(library.package), "__path__", ()):
+                yield f"{folder}{os.sep}"
+
+
+def runs_users_code(frame: FrameType) -> bool:
+    # Code from `exec` has no file of its own, and belongs to the module whose globals it uses.
+    return is_users(frame.f_globals.get("__file__") or frame.f_code.co_filename)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def stack() -> Iterator[FrameType]:
+    """This thread's frames, the innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_called_from(*prefixes: str) -> bool:
+    """Whether a module whose name has one of these prefixes is on the stack."""
+    return any(module_of(frame).startswith(prefixes) for frame in stack())
+
+
+def innermost_user_line(innermost_first: Iterable[tuple[str, int | None]]) -> Location | None:
+    for file, line in innermost_first:
+        if is_users(file):
+            return Location(_shortened(file), line or 0)
+    return None
+
+
+def current_user_line() -> Location | None:
+    return innermost_user_line((frame.f_code.co_filename, frame.f_lineno) for frame in stack())
+
+
+@functools.cache
+def _shortened(file: str) -> str:
+    return str(relative_to_cwd(Path(file)))
+
+
+def relative_to_cwd(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,56 @@
+"""What to say when a library's version is untested, or its private API has moved."""
+
+import sys
+import traceback
+from types import ModuleType
+
+from packaging.version import Version
+
+from shardcheck.data.libraries import LIBRARIES, library_of
+from shardcheck.errors import BadInput
+from shardcheck.patching.user_code import OUR_FOLDER
+
+
+def untested_versions() -> str:
+    """A note, or nothing if each library that is in use has a tested version."""
+    untested = []
+    for name, library in LIBRARIES.items():
+        version = getattr(sys.modules.get(name), "__version__", None)
+        if version and library.tested:
+            oldest, newest = (Version(each).release for each in library.tested)
+            if not oldest <= Version(str(version)).release[:2] <= newest:
+                untested.append(f"{name} {version}")
+    return f"shardcheck has not been tested with {' or '.join(untested)}." if untested else ""
+
+
+def moved_api(error: BaseException) -> BadInput | None:
+    """The message for an error that shardcheck met while reaching into a library, if it is one."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames or not frames[-1].filename.startswith(OUR_FOLDER):
+        return None
+    if isinstance(error, ImportError):
+        has_moved = library_of(error.name or "").tested is not None
+    elif isinstance(error, AttributeError):
+        # The stand-ins for CUDA and DTensor raise AttributeError on purpose.
+        is_meant = frames[-1].name == "__getattr__" or (frames[-1].line or "").startswith("raise")
+        has_moved = not is_meant and _is_of_a_library(error.obj)
+    else:
+        has_moved = isinstance(error, TypeError) and bool(untested_versions())
+    return changed_api(str(error)) if has_moved else None
+
+
+def _is_of_a_library(owner: object) -> bool:
+    if isinstance(owner, ModuleType):
+        module = owner.__name__
+    else:
+        module = (owner if isinstance(owner, type) else type(owner)).__module__
+    return library_of(module).tested is not None
+
+
+def changed_api(what: str) -> BadInput:
+    ranges = []
+    for name, library in LIBRARIES.items():
+        if library.tested:
+            ranges.append(f"{name} {' to '.join(library.tested)}")
+    cause = f"A private API that shardcheck relies on has changed: {what}. {untested_versions()}"
+    return BadInput(cause.strip(), f"use {', '.join(ranges)}.")

@@ -1,0 +1,1 @@
+"""Runs torch code at full size on tensors that take no memory."""

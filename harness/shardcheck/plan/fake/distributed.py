@@ -1,0 +1,81 @@
+"""A process group of any size in one process, and DTensor without its slowest part.
+
+DTensor works out the sharding of an optimizer's `foreach` operators in time quadratic in the
+number of tensors: for a 7B model, longer than all the rest of a dry run. Where all operands are
+sharded alike, so is the result, and `on_local_shards` applies the operator to the shards.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_map_only
+
+from shardcheck.patching import override
+from shardcheck.plan.fake.shapes import Arguments, Keywords, Operator, tensors_in
+
+
+def join_fake_group(world_size: int) -> None:
+    """Makes this process rank 0, which holds the largest shards."""
+    dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
+    override(_fsdp_param, "_chunk_with_empty", _first_chunk)
+
+
+def _first_chunk(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
+    """FSDP2 makes a view of each parameter for every rank, and rank 0 reads only the first."""
+    return [tensor.narrow(dim, 0, math.ceil(tensor.size(dim) / num_chunks))]
+
+
+def whole_side(args: Arguments, result: Any) -> list[Tensor]:
+    """A collective's larger side: what an all-gather fills, and what a reduce-scatter reduces."""
+    sides = (tensors_in(side) for side in (*args, result))
+    return max(sides, key=lambda tensors: sum(tensor.nbytes for tensor in tensors))
+
+
+def run_without_data(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Runs a c10d operator on empty tensors, for the sake of the `Work` that it returns."""
+    nothing = torch.empty(0)
+    result = operator(*tree_map_only(Tensor, lambda _: nothing, args), **kwargs)
+    return (args[0], result[1]) if isinstance(result, tuple) else result
+
+
+_ELEMENTWISE = frozenset(
+    f"_foreach_{name}{suffix}"
+    for name in ("add", "addcdiv", "addcmul", "div", "lerp", "maximum", "mul", "neg", "sqrt", "sub")
+    for suffix in ("", "_")
+)
+
+
+def on_local_shards(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """NotImplemented if DTensor must work it out after all."""
+    if operator.overloadpacket.__name__ not in _ELEMENTWISE:
+        return NotImplemented
+    lists = [each for each in args if isinstance(each, list) and tensors_in(each[:1])]
+    has_others = any(isinstance(each, DTensor) for each in args)
+    if has_others or not all(_are_alike(column) for column in zip(*lists, strict=True)):
+        return NotImplemented
+    local = [[_local(item) for item in each] if isinstance(each, list) else each for each in args]
+    shards = operator(*local, **kwargs)
+    if shards is None:
+        return None
+    return [
+        DTensor(shard, like._spec, requires_grad=False) if isinstance(like, DTensor) else shard
+        for shard, like in zip(shards, args[0], strict=True)
+    ]
+
+
+def _are_alike(tensors: tuple[Any, ...]) -> bool:
+    if not all(isinstance(each, DTensor) for each in tensors):
+        return not any(isinstance(each, DTensor) for each in tensors)  # A parameter in no unit.
+    first = tensors[0]._spec
+    is_partial = any(placement.is_partial() for placement in first.placements)
+    return not is_partial and all(each._spec is first or each._spec == first for each in tensors)
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor if isinstance(value, DTensor) else value

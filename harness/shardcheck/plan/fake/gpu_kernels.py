@@ -1,0 +1,69 @@
+"""Makes CPU tensors take the operators that they would take on a GPU, where memory differs.
+
+Only for fake tensors: the attention below leaves out dropout. Each patch lasts for good.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer
+
+from shardcheck.patching import override, override_kernel
+
+_aten = torch.ops.aten
+
+
+def fuse_attention() -> None:
+    """On a CPU, dropout or a learned bias would make attention keep its whole square matrix."""
+    _override("scaled_dot_product_attention", _attention)
+
+
+def use_gpu_defaults() -> None:
+    """Dropout keeps a mask of one byte an element, and optimizers update all tensors at once."""
+    _override("dropout", _dropout)
+    override(optimizer, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+
+
+def _override(name: str, kernel: Callable[..., Any]) -> None:
+    for key in ("AutogradCPU", "CPU"):
+        override_kernel(getattr(_aten, name), key, kernel)
+
+
+def _dropout(tensor: Tensor, p: float, train: bool) -> Tensor:
+    if train and 0 < p < 1:
+        return torch.native_dropout(tensor, p, train)[0]
+    return tensor * 0 if train and p else tensor
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
+    cuda = torch.backends.cuda
+    may_fuse = (
+        cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+    )
+    if query.ndim != 4 or not may_fuse:
+        return _aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
+    if attn_mask is not None:
+        attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+    if query.shape[-1] != value.shape[-1] or (attn_mask is not None and attn_mask.requires_grad):
+        return _aten._scaled_dot_product_efficient_attention(
+            query, key, value, attn_mask, True, 0.0, is_causal, scale=scale
+        )[0]
+    return _aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale
+    )[0]

@@ -1,0 +1,1 @@
+"""What runs in a rank: a scenario's loop, or the user's own script."""

@@ -1,0 +1,74 @@
+"""What the engine runs, and the ways in which a rank can run it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardcheck.fake_cuda.devices import wrap_gpu_indices
+from shardcheck.integrations.hooks import in_reference
+from shardcheck.launch.placement import Placement
+from shardcheck.launch.rank import Rank
+from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
+from shardcheck.oracles.reference.replicas import Replicas
+from shardcheck.parallel.fsdp_on_cpu import (
+    divide_after_summing,
+    enable_fsdp_on_cpu,
+    set_ranks_per_node,
+)
+from shardcheck.record.oracle import Oracle
+from shardcheck.record.probes import IN_FSDP_RUN, IN_REFERENCE
+from shardcheck.record.probes.checkpointing import force_train_mode
+from shardcheck.record.probes.probe import Probe
+from shardcheck.record.recorder import Recorder
+
+
+class Program(Protocol):
+    @property
+    def probes(self) -> tuple[type[Probe], ...]:
+        """Those that its FSDP run needs, beyond the usual ones."""
+
+    def run(self, recorder: Recorder) -> None:
+        """Train on one rank, whose default process group exists."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A task for `run_ranks`. Of two runs side by side, the second follows the first."""
+
+    program: Program
+    plain: bool = False
+    """FSDP is hollowed out."""
+    in_train_mode: bool = False
+
+    def __call__(self, rank: Rank) -> None:
+        adapt_fsdp_to(rank.placement)
+        probes = IN_REFERENCE if self.plain else (*IN_FSDP_RUN, *self.program.probes)
+        recorder = Recorder(rank, self._oracles(rank), probes)
+        if self.in_train_mode:
+            force_train_mode()
+        try:
+            self.program.run(recorder)
+        except BaseException as error:
+            recorder.crashed(error)
+            raise
+        recorder.finish()
+
+    def _oracles(self, rank: Rank) -> list[Oracle]:
+        if not self.plain:
+            return [Leader(rank.link, rank.emit)] if rank.link else []
+        assert rank.link is not None
+        replicas = Replicas(rank)
+        in_reference.apply(None)
+        if rank.run == 0:
+            return [replicas, PlainLeader(rank.link, rank.emit)]
+        return [replicas, Follower(rank.link, replicas, rank.emit)]
+
+
+def adapt_fsdp_to(placement: Placement) -> None:
+    """See [Note: The order of patches]."""
+    if not placement.gpus:
+        enable_fsdp_on_cpu()
+    set_ranks_per_node(placement.ranks_per_node)
+    if placement.shares_gpus:
+        wrap_gpu_indices(len(placement.gpus))
+    if placement.backend == "gloo":
+        divide_after_summing()

@@ -1,0 +1,1 @@
+"""A `Scenario` as a program."""

@@ -1,0 +1,98 @@
+"""Applies an accelerate or Trainer config to the script that this rank is about to run."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from accelerate import FullyShardedDataParallelPlugin
+from torch import nn
+from transformers import TrainingArguments
+
+from shardcheck.errors import BadInput, Refuse, reason_of
+from shardcheck.hf.config import notes
+from shardcheck.hf.config.launch_config import LaunchConfig
+from shardcheck.hf.config.settings import Settings, trainer_settings
+from shardcheck.hf.config.training import enter_launch
+from shardcheck.parallel.wrapping import require_classes
+from shardcheck.patching import Function, patched
+
+
+def launch_with(config: LaunchConfig, note: Callable[[str], None], refuse: Refuse) -> None:
+    enter_launch(config)
+    if config.kind == "trainer":
+        _give_to_trainer(config, note, refuse)
+    else:
+        _note_trainer_overrides(config, note)
+
+    @patched(FullyShardedDataParallelPlugin, "set_auto_wrap_policy")
+    def set_policy(original: Function, plugin: Any, model: nn.Module) -> None:
+        try:
+            original(plugin, model)
+        except ValueError:
+            # accelerate says that a class is missing, but not which one was meant.
+            try:
+                require_classes(config.settings.classes, model, model)
+            except BadInput as error:
+                refuse(BadInput(f"{config.classes_at}: {error.cause}", error.fix))
+            raise
+
+
+def _give_to_trainer(config: LaunchConfig, note: Callable[[str], None], refuse: Refuse) -> None:
+    """The file becomes `fsdp_config`. Trainer adds to it what the script's own `fsdp` asks for."""
+    completed: list[dict[str, Any]] = []
+
+    @patched(TrainingArguments, "__post_init__")
+    def post_init(original: Function, arguments: Any) -> None:
+        if arguments.fsdp is True and arguments.fsdp_config in completed:
+            # A copy of earlier arguments. Only its `fsdp_config` still has what `fsdp` asked for.
+            original(arguments)
+            return
+        for text in _changes_to(arguments, config):
+            note(text)
+        arguments.fsdp = arguments.fsdp or True
+        arguments.fsdp_config = copy.deepcopy(dict(config.data))
+        settings = _settings_with(arguments.fsdp, config, refuse)
+        original(arguments)
+        completed.append(arguments.fsdp_config)
+        for text in _in_effect(settings, arguments, config.world_size):
+            note(text)
+
+
+def _settings_with(fsdp: object, config: LaunchConfig, refuse: Refuse) -> Settings:
+    try:
+        return trainer_settings(config.data, fsdp)
+    except Exception as error:  # Trainer has accepted the file alone, so `fsdp` is to blame.
+        cause = f"Trainer refuses the script's fsdp={fsdp!r} with {config.path}: {reason_of(error)}"
+        refuse(BadInput(cause, "change one of the two, or pass fsdp=True and let the file decide."))
+
+
+def _changes_to(arguments: Any, config: LaunchConfig) -> Iterator[str]:
+    if not arguments.fsdp:
+        yield (
+            "The script's TrainingArguments leave FSDP off, and --config switched it on. "
+            f"A real run needs fsdp=True, or Trainer ignores {config.path}."
+        )
+    elif arguments.fsdp is not True:
+        yield f"The script's fsdp={arguments.fsdp!r} sets what {config.path} leaves open."
+    if arguments.fsdp_config and arguments.fsdp_config != config.path:
+        yield f"{config.path} replaced the script's own fsdp_config."
+
+
+def _in_effect(settings: Settings, arguments: Any, ranks: int) -> Iterator[str]:
+    if arguments.bf16 or arguments.fp16:
+        settings = replace(settings, precision="bf16" if arguments.bf16 else "fp16")
+    yield from notes.effective_settings("Trainer", settings)
+    yield from notes.scaling(settings, ranks)
+    yield from notes.needing_gpus(settings)
+
+
+def _note_trainer_overrides(config: LaunchConfig, note: Callable[[str], None]) -> None:
+    @patched(TrainingArguments, "__post_init__")
+    def post_init(original: Function, arguments: Any) -> None:
+        if arguments.fsdp:
+            note(
+                "The script's TrainingArguments set fsdp, so Trainer's FSDP settings, "
+                f"its defaults included, override those that accelerate reads from {config.path}."
+            )
+        original(arguments)

@@ -1,0 +1,49 @@
+"""Runs a script as Python runs its main module."""
+
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from shardcheck.patching.user_code import claim_for_user
+from shardcheck.programs.script.source import Script
+
+
+def run_as_main(script: Script, arguments: Sequence[str]) -> None:
+    sys.argv[:] = [str(script.file) if script.module else script.name, *arguments]
+    sys.path.insert(0, str(script.folder))
+    _forget_shadowed_modules(script.folder)
+    depth = script.module.count(".") if script.module else 0
+    claim_for_user(script.file.parents[depth - 1] if depth else script.file)
+    try:
+        _execute(script, "__main__")
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            raise
+
+
+def import_as_spawned_child(script: Script) -> None:
+    """Such a child imports the script again, and skips what `if __name__ == "__main__"` guards."""
+    _execute(script, "__mp_main__")
+
+
+def _forget_shadowed_modules(folder: Path) -> None:
+    """A project's own `datasets.py` comes before the library that was imported ahead of it."""
+    own = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    for package in (own & sys.modules.keys()) - sys.stdlib_module_names - {"__main__"}:
+        if folder not in Path(getattr(sys.modules[package], "__file__", None) or "").parents[:2]:
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+                del sys.modules[name]
+
+
+def _execute(script: Script, name: str) -> None:
+    module = ModuleType(name)
+    module.__file__ = str(script.file)
+    if script.module:
+        module.__spec__ = importlib.util.find_spec(script.module)
+        module.__package__ = script.module.rpartition(".")[0]
+    sys.modules["__main__"] = sys.modules[name] = module
+    code = compile(script.file.read_bytes(), script.file, "exec", dont_inherit=True)
+    exec(code, vars(module))

@@ -1,1 +1,0 @@
-"""The parts of the pytest plugin. Every pytest run imports them, so they import little."""

@@ -1,0 +1,87 @@
+"""What autograd knows and does not publish."""
+
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from shardcheck.patching.user_code import stack
+
+
+def constant_factors(loss: Tensor) -> Iterator[float]:
+    """The constants that `loss` was last multiplied by, the most recent first."""
+    node: Any = loss.grad_fn
+    while node is not None and node.name().startswith(("DivBackward", "MulBackward")):
+        (operand, _), *others = node.next_functions
+        # Unpacking a checkpointed tensor would start a recomputation.
+        is_packed = getattr(getattr(node, "_raw_saved_other", None), "unpack_hook", None)
+        if is_packed or any(other is not None for other, _ in others):
+            return
+        constant = node._saved_other
+        if isinstance(constant, Tensor) and constant.numel() != 1:
+            return
+        value = float(constant)
+        yield 1 / value if node.name().startswith("Div") and value else value
+        node = operand
+
+
+def in_reentrant_checkpoint() -> bool:
+    code = CheckpointFunction.forward.__code__
+    return any(frame.f_code is code for frame in stack())
+
+
+def leaves_of_failed_backward(error: BaseException) -> Iterator[Tensor]:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    code = Tensor.backward.__code__
+    nodes = [frame.f_locals["self"].grad_fn for frame in frames if frame.f_code is code]
+    seen = {None, *nodes}
+    for node in filter(None, nodes):
+        if hasattr(node, "variable"):
+            yield node.variable
+        found = [each for each in dict(node.next_functions) if each not in seen]
+        seen.update(found)
+        nodes += found
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return int(tensor._version)
+
+
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+
+
+def run_post_accumulate_hooks(parameter: Tensor) -> None:
+    for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+        hook(parameter)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def in_checkpoint() -> bool:
+    """Asked in a module's forward: whether it runs under activation checkpointing."""
+    if in_backward() or (not torch.is_grad_enabled() and in_reentrant_checkpoint()):
+        return True
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == CheckpointFunction.__module__
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which the forward pass makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())

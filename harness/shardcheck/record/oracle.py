@@ -1,0 +1,76 @@
+"""What the recorder asks of whatever checks a run's tensors."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.optim import Optimizer
+
+from shardcheck.data.trace import Point
+from shardcheck.record.inventory import Inventory
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=epsilon)
+
+
+@dataclass
+class Precision:
+    """The coarsest types that were seen at work."""
+
+    autocast: torch.dtype = torch.float64
+    policy: torch.dtype = torch.float64
+    """Of FSDP's mixed-precision policies."""
+    reduce: torch.dtype = torch.float64
+
+
+@dataclass
+class ComparisonPoint:
+    """A moment at which some of a run's tensors can be checked."""
+
+    kind: Point
+    step: int
+    inventory: Inventory
+    precision: Precision
+    names: Collection[str]
+    norms: Mapping[str, float] = field(default_factory=dict)
+    """Of this rank's gradients, or of its updates."""
+
+
+class Oracle:
+    """Knows what a run's tensors should be. Unlike a probe, it may change them.
+
+    The methods are in the order of [Note: The life of a step].
+    """
+
+    needs_weights = True
+    """Whether the trace should keep samples of the weights, which add up over a long run."""
+
+    def before_random_draw(self) -> None:
+        """The program is about to make data, or the like, before it has called any model."""
+
+    def before_fsdp(self) -> None: ...
+    def before_new_model(self) -> None: ...
+    def track(self, inventory: Inventory) -> None: ...
+    def before_forward(self) -> None: ...
+    def after_evaluation(self) -> None: ...
+    def before_backward(self) -> None: ...
+
+    def after_backward(self) -> Collection[str]:
+        """Returns the parameters whose gradients are not yet ready to be compared."""
+        return ()
+
+    def summed(self, part: torch.Tensor, total: torch.Tensor) -> None:
+        """The program has all-reduced `part` into `total`, between backward and the update."""
+
+    def before_update(self, optimizer: Optimizer) -> None: ...
+    def after_step(self) -> None: ...
+    def compare(self, point: ComparisonPoint) -> None: ...
+
+    def loss_noise(self, precision: Precision) -> float:
+        """The relative error by which a correct loss may differ from this oracle's."""
+        return 0.0
