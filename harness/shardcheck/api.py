@@ -169,6 +169,7 @@ def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
 
 
 def with_defaults(**given: Any) -> Options:
+    """`defaults`, with those of the given options that are not None."""
     return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 

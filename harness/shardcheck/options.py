@@ -1,4 +1,4 @@
-"""How a check is run, whatever it checks."""
+"""How a check is run, whatever it checks, and the workload of a memory prediction."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -38,6 +38,14 @@ class Options:
             raise BadInput("NCCL cannot run on the CPU.", "choose the gloo backend, or cuda.")
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise BadInput(f"The timeout is {self.timeout!r}.", "give it in seconds, above 0.")
+
+    @property
+    def demands_gpus(self) -> bool:
+        return self.backend == "nccl" or self.device == "cuda"
+
+    @property
+    def demands_cpu(self) -> bool:
+        return not self.demands_gpus and (self.backend == "gloo" or self.device == "cpu")
 
 
 def require_count(what: str, value: object, most: int | None = None) -> None:

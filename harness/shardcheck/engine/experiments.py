@@ -52,6 +52,8 @@ def check_scenario(scenario: Scenario, options: Options) -> Report:
 
 @dataclass(frozen=True)
 class Check:
+    """A program, and its experiments. The first is always FSDP beside the reference."""
+
     title: str
     program: Program
     options: Options
@@ -120,6 +122,8 @@ def _control(runner: "Runner", evidence: Evidence) -> Evidence:
 
 @dataclass(frozen=True)
 class Runner:
+    """Launches the ranks of one check, on the devices that were chosen for it."""
+
     check: Check
     placement: Placement
 

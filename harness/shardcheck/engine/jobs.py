@@ -6,7 +6,7 @@ modules, for the server to import once for all later jobs.
 
 from dataclasses import dataclass
 
-from shardcheck.engine.targets import Target, load_target
+from shardcheck.engine.targets import Target
 from shardcheck.launch.protocol import announce
 from shardcheck.launch.torchrun import with_torchrun_world_size
 from shardcheck.options import Options, Workload
@@ -33,7 +33,7 @@ class VerifyJob:
         from shardcheck.engine.experiments import check_scenario
 
         options = with_torchrun_world_size(self.options)
-        scenario = load_target(self.target, options)
+        scenario = self.target.load(options)
         report = check_scenario(scenario, options)
         if not (self.with_plan or self.workload):
             return report
@@ -68,7 +68,7 @@ class PlanJob:
     def run(self) -> Report:
         from shardcheck.plan.planner import plan_report
 
-        return plan_report(load_target(self.target, self.options), self.options, self.workload)
+        return plan_report(self.target.load(self.options), self.options, self.workload)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class MemoryJob:
     def run(self) -> Report:
         from shardcheck.plan.prediction import memory_report
 
-        scenario = load_target(self.target, self.options)
+        scenario = self.target.load(self.options)
         return memory_report(scenario, self.options, self.workload, self.limit_bytes)
 
 

@@ -1,11 +1,13 @@
 """Where a scenario comes from: described in the caller, and loaded behind the server."""
 
 import functools
-import os
+import importlib.util
+import re
 import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,7 +21,7 @@ from shardcheck.scenario import Scenario
 class Target(Protocol):
     @property
     def warm(self) -> tuple[str, ...]:
-        """The modules that the server should import for it."""
+        """The modules that the server should import before a job loads this target."""
 
     def load(self, options: Options) -> Scenario: ...
 
@@ -40,6 +42,8 @@ class ScenarioTarget:
 
 @dataclass(frozen=True)
 class ModelTarget:
+    """`--model` and its flags."""
+
     model: str
     config: Path | None = None
     task: str | None = None
@@ -57,7 +61,8 @@ class ModelTarget:
     def load(self, options: Options) -> Scenario:
         from shardcheck import hf
 
-        given: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None}
+        announce("building the scenario")
+        given = {name: value for name, value in vars(self).items() if value is not None}
         if config := given.pop("config", None):
             return hf.configured_scenario(
                 config_path=config, world_size=options.world_size, **given
@@ -67,6 +72,8 @@ class ModelTarget:
 
 @dataclass(frozen=True)
 class FileTarget:
+    """`FILE.py:NAME`."""
+
     path: Path
     name: str
     warm: tuple[str, ...] = ()
@@ -89,6 +96,7 @@ class FileTarget:
     def load(self, options: Options) -> Scenario:
         from shardcheck.launch.pickling import pickle_as
 
+        announce("building the scenario")
         path = self.path.absolute()
         # A rank that is no fork of this process runs the file again, with all its side effects.
         for field, value in vars(self._scenario).items():
@@ -122,12 +130,13 @@ class FileTarget:
         name = ".".join(path.with_suffix("").relative_to(root).parts)
         sys.path[:0] = [str(root)]
         sys.path += [str(path.parent), str(Path.cwd())]
-        module = types.ModuleType(f"_{name}" if name in sys.modules else name)
-        module.__file__, module.__package__ = str(path), name.rpartition(".")[0]
-        sys.modules[module.__name__] = module
-        self._run(
-            str(self.path), lambda: exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        )
+        if name in sys.modules:  # The file is named like a module that is in use, as `types.py` is.
+            name = re.sub(r"[^.]+$", r"_\g<0>", name)
+        loader = SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        self._run(str(self.path), lambda: loader.exec_module(module))
         return module
 
     def _run(self, what: str, function: Any) -> Any:
@@ -150,13 +159,3 @@ _file_target = functools.cache(FileTarget)
 
 def _load_field(path: Path, name: str, field: str) -> object:
     return getattr(_file_target(path, name)._scenario, field)
-
-
-def load_target(target: Target, options: Options) -> Scenario:
-    announce("building the scenario")
-    # NVML also counts GPUs that do not work, on which importing bitsandbytes would then fail.
-    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-    try:
-        return target.load(options)
-    finally:
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

@@ -18,12 +18,12 @@ from typing import TypeVar, cast
 
 from shardcheck.data.libraries import LIBRARIES
 from shardcheck.errors import BadInput, InternalError
+from shardcheck.launch.isolation import await_answer
 from shardcheck.launch.pickling import Deferred, dumps
 from shardcheck.launch.processes import kill_group
 from shardcheck.launch.protocol import (
     Answer,
     Job,
-    Progress,
     Request,
     TouchedDriver,
     imported_libraries,
@@ -40,12 +40,11 @@ _BOOT = (
 _ALWAYS_WARM = ("torch", "torch._dynamo")
 _ROOM_NEEDED = 1 << 16
 _FORK_SAFETY = {
-    # A thread pool or a CUDA context does not survive a fork.
+    # A thread pool does not survive a fork.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
 }
 # The packages whose import has initialised the CUDA driver in an earlier server.
@@ -53,6 +52,8 @@ _never_warm: set[str] = set()
 
 
 class _Server:
+    """The caller's handle on the warm server."""
+
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.settings = _import_settings()
@@ -61,31 +62,35 @@ class _Server:
         self._socket, theirs = socket.socketpair()
         self._control = Connection(os.dup(self._socket.fileno()))
         with _needing_space():
-            self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+            self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, json.dumps(_path()), str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=self._log,
-                env=_environment(),
+                stderr=self.log,
+                # With this variable, an import that asks for GPUs leaves the driver alone. Jobs do
+                # not get it: NVML also counts GPUs that do not work.
+                env={**_environment(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 # Ctrl-C must reach only the caller, which then ends the job in good order.
                 start_new_session=True,
             )
 
     def run(self, request: Request, on_progress: Callable[[str], None]) -> Answer:
         with _needing_space():
-            # The ranks meet through a file beside this one.
-            self._log.write(bytes(_ROOM_NEEDED))
-            self._log.write(b"\n")
-        self._log.truncate(0)
+            # A full disk should be named now, and not when the ranks fail to meet through a file.
+            self.log.write(bytes(_ROOM_NEEDED))
+            self.log.write(b"\n")  # The first write may be cut short without an error.
+        self.log.truncate(0)
         ours, theirs = socket.socketpair()
         with Connection(ours.detach()) as channel:
             with theirs:
                 pid, scratch = self._start_job(theirs.fileno())
             try:
-                answer = _converse(channel, request, on_progress)
+                with contextlib.suppress(ConnectionError):  # The job's death is reported below.
+                    channel.send(request)
+                answer = await_answer(channel, on_progress)
             finally:
                 status = self._end_job(pid, scratch)
         if answer is None and status == -signal.SIGKILL:
@@ -94,7 +99,7 @@ class _Server:
                 "use a smaller model, and build it inside the scenario's functions.",
             )
         if answer is None:
-            raise InternalError(f"The job ended with status {status}.\n{self._last_words()}")
+            raise InternalError(f"The job ended with status {status}.\n{self._end_of_log()}")
         self.wanted.update(dict.fromkeys(answer.imported))
         return answer
 
@@ -107,7 +112,7 @@ class _Server:
             job: tuple[int, Path] | TouchedDriver = self._control.recv()
         except (EOFError, OSError):
             self.stop()
-            raise _ServerGone(f"The warm server ended.\n{self._last_words()}") from None
+            raise _ServerGone(f"The warm server ended.\n{self._end_of_log()}") from None
         except BaseException:
             self.stop()
             raise
@@ -130,9 +135,9 @@ class _Server:
             self.stop()
             raise
 
-    def _last_words(self) -> str:
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 4000))
-        return bytes(self._log.read()).decode(errors="replace")
+    def _end_of_log(self) -> str:
+        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 4000))
+        return bytes(self.log.read()).decode(errors="replace")
 
     def stop(self) -> None:
         self._control.close()
@@ -143,14 +148,9 @@ class _Server:
             self.process.kill()
             self.process.wait()
 
-    def discard(self) -> None:
-        if self.owner == os.getpid():
-            self.stop()
-            self._log.close()
-
 
 class _ServerGone(InternalError):
-    pass
+    """The server ended before it started the job, so another one may be tried."""
 
 
 _server: _Server | None = None
@@ -162,26 +162,23 @@ def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
     request = Request(dumps(Deferred(job)), _environment(), os.getcwd(), _path())  # noqa: PTH109
     modules = dict.fromkeys((*job.warm, *imported_libraries()))
     with _one_job_at_a_time:
-        answer = _run_on_any_server(request, modules, on_progress or _ignore)
-    if answer.error is not None:
-        raise answer.error
-    return cast(T, answer.value)
+        answer = _run_on_any_server(request, modules, on_progress or (lambda text: None))
+    return cast(T, answer.result())
 
 
 def _run_on_any_server(
     request: Request, modules: dict[str, None], on_progress: Callable[[str], None]
 ) -> Answer:
+    """Replaces a server that has touched the driver, and once one that has died."""
     has_died = False
     while True:
         excluded = len(_never_warm)
         try:
             return _ready_server(modules).run(request, on_progress)
         except _ServerGone:
-            if len(_never_warm) > excluded:
-                continue
-            if has_died:
+            if has_died and len(_never_warm) == excluded:
                 raise
-            has_died = True
+            has_died = len(_never_warm) == excluded
 
 
 def _may_warm(module: str) -> bool:
@@ -222,20 +219,10 @@ def _is_usable(server: _Server) -> bool:
 def stop_server() -> None:
     global _server
     server, _server = _server, None
-    if server is not None:
-        server.discard()
-
-
-def _converse(
-    channel: Connection, request: Request, on_progress: Callable[[str], None]
-) -> Answer | None:
-    with contextlib.suppress(EOFError, ConnectionError):
-        channel.send(request)
-        while isinstance(message := channel.recv(), Progress):
-            on_progress(message.text)
-        assert isinstance(message, Answer)
-        return message
-    return None
+    # A fork of the caller inherits this variable, and must leave its parent's server alone.
+    if server is not None and server.owner == os.getpid():
+        server.stop()
+        server.log.close()
 
 
 @contextlib.contextmanager
@@ -261,7 +248,3 @@ def _import_settings() -> dict[str, str]:
 
 def _path() -> list[str]:
     return [os.fspath(entry) for entry in sys.path]
-
-
-def _ignore(_: str) -> None:
-    pass

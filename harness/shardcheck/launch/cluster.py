@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-from shardcheck.errors import BadInput
+from shardcheck.errors import BadInput, reason_of
 from shardcheck.launch.gpus import Gpus
 from shardcheck.launch.mailbox import Mailbox
 from shardcheck.launch.protocol import announce, current_job
@@ -23,11 +23,13 @@ SILENCE = 15.0
 PAUSE = 0.05
 
 _STORE_TIMEOUT = timedelta(seconds=60)
-_LAST_WORDS = 5.0
+_EXIT_CODE_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
 class Hello:
+    """What each worker tells all the others at the start of a check."""
+
     worker: Worker
     gpus: Gpus
     scratch: str
@@ -35,6 +37,8 @@ class Hello:
 
 @dataclass
 class Cluster:
+    """This worker's view of all of torchrun's workers."""
+
     worker: Worker
     store: dist.Store
     prefix: str
@@ -91,20 +95,21 @@ def join(worker: Worker, gpus: Gpus, timeout: float) -> Cluster:
         return Cluster(worker, store, prefix, [next(box.receive()) for box in boxes])
     except dist.DistError as error:
         raise BadInput(
-            f"torchrun's store cannot be reached: {str(error).splitlines()[0]}",
+            f"torchrun's store cannot be reached: {reason_of(error)[:300]}",
             "see whether the first node is still running.",
         ) from None
 
 
 def agree_on_exit_code(own: int) -> int | None:
-    """Rank 0's, on every worker. None if it cannot be learned."""
-    worker, agreed = this_worker(), None
+    """Rank 0's exit code, on every worker. None if rank 0 cannot be reached."""
+    worker = this_worker()
+    agreed = None
     assert worker is not None
     with contextlib.suppress(dist.DistError):
-        store = _connect(timedelta(seconds=_LAST_WORDS))
+        store = _connect(timedelta(seconds=_EXIT_CODE_TIMEOUT))
         store.set("someone-left", "")
         if worker.rank == 0:
-            store.set("exit-code", str(agreed := own))
+            store.set("exit-code", str(own))
         elif _wait_until(
             lambda: store.check(["exit-code"]) or store.check(["rank-0-lost"]), DEFAULT_TIMEOUT
         ):

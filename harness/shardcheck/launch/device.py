@@ -1,7 +1,5 @@
 """The device of the rank that this process is."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,7 +13,7 @@ def assign_device(name: str) -> None:
     _assigned = name
 
 
-def device() -> torch.device:
+def device() -> "torch.device":
     """This rank's device; the CPU outside a run."""
     import torch
 

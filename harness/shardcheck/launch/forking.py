@@ -78,19 +78,19 @@ def _fork_from_spare(child: Child, descriptors: Sequence[int], environment: dict
     socket.send_fds(_spare, [b"f"], descriptors)
     with Connection(os.dup(_spare.fileno())) as channel:
         channel.send(order)
-        return int(channel.recv())
+        pid, _ = channel.recv(), channel.recv()
+    return int(pid)
 
 
 def _serve_as_spare(job: socket.socket) -> None:
     channel = Connection(os.dup(job.fileno()))
     while descriptors := socket.recv_fds(job, 1, _MOST_DESCRIPTORS)[1]:
         child, environment, path = channel.recv()
-        ours, theirs = os.pipe()
         # A process in between exits at once, which hands the child over to the job.
         if (between := os.fork()) == 0:
             between = os.getpid()
             if pid := os.fork():
-                os.write(theirs, str(pid).encode())
+                channel.send(pid)
                 os._exit(0)
             channel.close()
             job.close()
@@ -101,8 +101,8 @@ def _serve_as_spare(job: socket.socket) -> None:
             sys.path[:] = path
             _run(pickle.loads(child), descriptors)
         os.waitpid(between, 0)
-        channel.send(int(os.read(ours, 32)))
-        for descriptor in (ours, theirs, *descriptors):
+        channel.send(None)  # Only now is the child the job's to wait for.
+        for descriptor in descriptors:
             os.close(descriptor)
 
 

@@ -17,13 +17,14 @@ from shardcheck.launch import forking
 from shardcheck.launch.pickling import Deferred
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.processes import kill_tree
-from shardcheck.launch.rank import Task, live, stack_file
+from shardcheck.launch.rank import RankTask, run_rank, stack_file
 from shardcheck.launch.tracebacks import describe_dump
 
 Event = tuple[int, int, object]
-"""The run, the rank, and what it said; bytes are what it printed."""
+"""The run, the rank, and a record that the rank sent. Bytes are its printed output."""
 
 _BURST = 64
+"""The most events that are read from one rank before the next gets its turn."""
 
 
 @dataclass
@@ -37,10 +38,12 @@ class _Fork:
 
 
 class Forks:
+    """The ranks that this job has started, and that are still alive."""
+
     def __init__(self) -> None:
         self._alive: list[_Fork] = []
 
-    def start(self, tasks: Sequence[Task], placement: Placement, scratch: Path) -> None:
+    def start(self, tasks: Sequence[RankTask], placement: Placement, scratch: Path) -> None:
         """Two tasks get a link from each rank of the first to the same rank of the second."""
         folders = [scratch / str(run) for run in range(len(tasks))]
         for folder in folders:
@@ -53,7 +56,7 @@ class Forks:
                 output, their_output = os.pipe()
                 link = [ends[run].fileno()] if len(tasks) == 2 else []
                 pid = forking.fork(
-                    functools.partial(live, rank, run, placement, folders[run], Deferred(task)),
+                    functools.partial(run_rank, rank, run, placement, folders[run], Deferred(task)),
                     [theirs.fileno(), their_output, *link],
                     environment=placement.environment(rank),
                     on_gpu=bool(placement.gpus),
@@ -71,7 +74,8 @@ class Forks:
         ready = wait([end for fork in self._alive for end in (fork.events, fork.output)], timeout)
         for fork in list(self._alive):
             if fork.events in ready or fork.output in ready or not ready:
-                yield from ((fork.run, fork.rank, event) for event in self._listen(fork, ready))
+                for event in self._listen(fork, ready):
+                    yield fork.run, fork.rank, event
 
     def stacks(self, run: int) -> dict[int, Ending]:
         """Where each rank of a run stands now."""
@@ -82,7 +86,7 @@ class Forks:
         return {fork.rank: Ending("timeout", "", *_last_stack(fork)) for fork in forks}
 
     def stop(self, runs: Collection[int]) -> list[Event]:
-        """Kill these runs. Returns the last that they printed."""
+        """Kills these runs, and returns what their ranks had still printed."""
         forks = [fork for fork in self._alive if fork.run in runs]
         for fork in forks:
             kill_tree(fork.pid)

@@ -1,13 +1,18 @@
-"""Runs a function in a fork that is thrown away, with whatever it has patched."""
+"""Runs a function in a fork that is thrown away, with whatever it has patched.
 
+The warm server runs a job in the same way, through `answer` and `await_answer`.
+"""
+
+import contextlib
 import functools
+import math
 import os
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.launch.forking import fork
@@ -20,7 +25,7 @@ T = TypeVar("T")
 
 
 class ForkFailed(Exception):
-    """It died or ran out of time."""
+    """The fork died or ran out of time."""
 
 
 def in_fork(function: Callable[[], T], timeout: float, *, on_gpu: bool = False) -> T:
@@ -34,32 +39,31 @@ def in_fork(function: Callable[[], T], timeout: float, *, on_gpu: bool = False) 
     )
     theirs.close()
     try:
-        reply = _listen(ours, timeout)
+        reply = await_answer(ours, announce, timeout)
     finally:
         ours.close()
         kill_tree(pid)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if reply is None:
         raise ForkFailed(f"its process ended with status {status}")
-    if reply.error:
-        raise reply.error
     current_job.imported.update(dict.fromkeys(reply.imported))
-    value: T = reply.value  # type: ignore[assignment]
-    return value
+    return cast(T, reply.result())
 
 
-def _listen(channel: Connection, timeout: float) -> Answer | None:
+def await_answer(
+    channel: Connection, on_progress: Callable[[str], None], timeout: float = math.inf
+) -> Answer | None:
+    """None if the fork dies first."""
     deadline = time.monotonic() + timeout
-    while (left := deadline - time.monotonic()) > 0:
-        if channel.poll(min(left, 60)):
-            try:
+    with contextlib.suppress(EOFError, ConnectionError):
+        while time.monotonic() < deadline:
+            if channel.poll(min(deadline - time.monotonic(), 60)):
                 message: Answer | Progress = channel.recv()
-            except EOFError:
-                return None
-            if isinstance(message, Answer):
-                return message
-            announce(message.text)
-    raise ForkFailed(f"it had not finished at the timeout of {timeout:g} s")
+                if isinstance(message, Answer):
+                    return message
+                on_progress(message.text)
+        raise ForkFailed(f"it had not finished at the timeout of {timeout:g} s")
+    return None
 
 
 def _answer_deferred(function: Deferred[Callable[[], Any]], descriptor: int) -> None:

@@ -41,8 +41,9 @@ class Mailbox:
             key = self._advance()
             keys = [f"{key}/{index}" for index in range(int(self._store.get(key)))]
             data = b"".join(map(self._store.get, keys))
-            for read in (key, *keys) if only_reader else ():
-                self._store.delete_key(read)
+            if only_reader:
+                for read in (key, *keys):
+                    self._store.delete_key(read)
             yield _OnlyData(io.BytesIO(zlib.decompress(data))).load()
 
     def _advance(self) -> str:

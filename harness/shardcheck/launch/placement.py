@@ -42,6 +42,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where the ranks of a check run. It has nothing to do with a DTensor's placements."""
+
     backend: str
     world_size: int
     gpus: tuple[str, ...] = ()
@@ -110,22 +112,14 @@ def choose(options: Options, world_size: int, gpus: int, problem: str = "") -> C
 
     `gpus` is the number of those that may work, and `problem` what is wrong with the others.
     """
-    if _demands_gpus(options):
+    if options.demands_gpus:
         return _choose_on_gpus(options, world_size, gpus, problem)
-    if _demands_cpu(options):
+    if options.demands_cpu:
         return Choice("gloo", 0, "")
     if gpus >= world_size:
         return Choice("nccl", world_size, "Chose NCCL: there is a GPU for each rank.")
     shortage = f"{world_size} ranks would share {gpus} GPU(s)" if gpus else "no GPU was found"
     return Choice("gloo", 0, f"Chose gloo on the CPU: {problem or shortage}.")
-
-
-def _demands_gpus(options: Options) -> bool:
-    return options.backend == "nccl" or options.device == "cuda"
-
-
-def _demands_cpu(options: Options) -> bool:
-    return not _demands_gpus(options) and (options.backend == "gloo" or options.device == "cpu")
 
 
 def _choose_on_gpus(options: Options, world_size: int, gpus: int, problem: str) -> Choice:
@@ -156,7 +150,7 @@ def on_working_devices(
 
     `gpu_ids` are a config's. They count only if this machine has some of them.
     """
-    gpus = Gpus() if _demands_cpu(options) else visible_gpus()
+    gpus = Gpus() if options.demands_cpu else visible_gpus()
     if named := tuple(gpu for gpu in gpus.ids if gpu in gpu_ids):
         gpus = Gpus(named, gpus.problem)
     while True:
@@ -170,7 +164,7 @@ def on_working_devices(
 
 @contextlib.contextmanager
 def _place(options: Options, world_size: int, gpus: Gpus) -> Iterator[Placement]:
-    is_automatic = not (_demands_gpus(options) or _demands_cpu(options))
+    is_automatic = not (options.demands_gpus or options.demands_cpu)
     if worker := this_worker():
         yield _among_workers(options, join(worker, gpus, options.timeout), is_automatic)
         return
@@ -185,7 +179,7 @@ def _place(options: Options, world_size: int, gpus: Gpus) -> Iterator[Placement]
 
 
 def _among_workers(options: Options, cluster: Cluster, is_automatic: bool) -> Placement:
-    """The job owns its GPUs, so there is no lease. The poorest node decides for all."""
+    """torchrun's job owns its GPUs, so there is no lease. The node with the fewest decides."""
     members = cluster.members
     poorest = min(members, key=lambda each: len(each.gpus.ids) / each.worker.local_world_size)
     local_ranks, theirs = poorest.worker.local_world_size, poorest.gpus

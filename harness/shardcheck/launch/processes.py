@@ -12,14 +12,14 @@ import psutil
 
 _PATIENCE = 1.0
 _SET_CHILD_SUBREAPER = 36
-# It unlinks torch's shared memory two seconds after its last client has gone, and then exits.
+# This helper of torch's unlinks shared memory two seconds after its last client has gone.
 _SHARED_MEMORY_MANAGER = "torch_shm_manag"  # Linux cuts a name at 15 characters.
 _MANAGERS_PATIENCE = 5.0
 
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):  # The program may have put anything there.
+        with contextlib.suppress(Exception):  # The program may have replaced the stream.
             stream.flush()
 
 
@@ -52,7 +52,7 @@ def kill_group(leader: int) -> None:
 
 def end_job(pid: int) -> int:
     """End a child and all that it started. Returns its exit code, negative for a signal."""
-    # Asked first, a job reaps its own ranks; a container's init may never do that.
+    # SIGTERM comes first, so that the job reaps its own ranks. A container's init may never do it.
     os.kill(pid, signal.SIGTERM)
     deadline = time.monotonic() + _PATIENCE
     while not (ended := os.waitpid(pid, os.WNOHANG))[0] and time.monotonic() < deadline:

@@ -27,7 +27,7 @@ class Job(Protocol[T_co]):
 @dataclass(frozen=True)
 class Request:
     job: bytes
-    """A pickled `Deferred`."""
+    """A pickled `Deferred`, which is opened only once `path` is in place."""
     environment: dict[str, str]
     directory: str
     path: list[str]
@@ -35,7 +35,7 @@ class Request:
 
 @dataclass(frozen=True)
 class TouchedDriver:
-    """The server's last word: importing this module has initialised the CUDA driver."""
+    """Sent by a server that is about to exit: importing this module has initialised the CUDA driver."""
 
     module: str
 
@@ -51,6 +51,11 @@ class Answer:
     error: Exception | None
     imported: tuple[str, ...]
     """The library modules that the job needed, for the server to import before the next."""
+
+    def result(self) -> object:
+        if self.error is not None:
+            raise self.error
+        return self.value
 
 
 def imported_libraries() -> list[str]:

@@ -1,4 +1,4 @@
-"""The life of one rank, from the fork to its last word."""
+"""One rank: takes its device, joins the process group, runs its task, and reports how it ended."""
 
 import faulthandler
 import os
@@ -32,11 +32,14 @@ from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.patching.versions import moved_api
 
 BEAT = 0.2
+"""Seconds between two heartbeats."""
 _SEED = 7919
 
 
 @dataclass(frozen=True)
 class Imported:
+    """The library modules that a rank had to import for itself."""
+
     modules: list[str]
 
 
@@ -87,7 +90,7 @@ class Rank:
             signal.pause()
 
 
-Task = Callable[[Rank], None]
+RankTask = Callable[[Rank], None]
 _inherited: set[str] = set()
 
 
@@ -95,12 +98,12 @@ def stack_file(scratch: Path, index: int) -> Path:
     return scratch / f"stack-{index}"
 
 
-def live(
+def run_rank(
     index: int,
     run: int,
     placement: Placement,
     scratch: Path,
-    deferred: Deferred[Task],
+    deferred: Deferred[RankTask],
     events: int,
     output: int,
     link_end: int | None = None,
@@ -110,7 +113,9 @@ def live(
     rank = Rank(index, run, placement, scratch, link, Connection(events))
     _inherited.update(sys.modules)
     try:
-        _redirect_output(output)
+        for descriptor in (1, 2):
+            os.dup2(output, descriptor)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         threading.Thread(target=_beat, args=(rank, os.getppid()), daemon=True).start()
         stacks = os.open(stack_file(rank.scratch, rank.index), os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.enable(stacks)
@@ -124,10 +129,8 @@ def live(
         rank.end(error)
     except Exception as error:
         fix = "check the network interface and the space in TMPDIR."
-        rank.end(
-            moved_api(error)
-            or BadInput(f"Rank {rank.index} could not start: {reason_of(error)}", fix)
-        )
+        cause = f"Rank {index} could not start: {reason_of(error)}"
+        rank.end(moved_api(error) or BadInput(cause, fix))
     try:
         task(rank)
     except BadInput as error:
@@ -137,12 +140,6 @@ def live(
         raised = Ending("raised", f"{type(error).__name__}: {error}", text, location)
         rank.end(rank.fault_of_the_machine(error) or raised)
     rank.end(Ending("finished"))
-
-
-def _redirect_output(output: int) -> None:
-    for descriptor in (1, 2):
-        os.dup2(output, descriptor)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
 def _take_device(rank: Rank) -> None:
@@ -185,21 +182,19 @@ def _seed(seed: int) -> None:
 
 def _beat(rank: Rank, parent: int) -> NoReturn:
     """Tell the watchdog when the main thread stands still, and never outlive the watchdog."""
-    main, last, beats = threading.main_thread().ident or 0, None, 0
+    main = threading.main_thread().ident or 0
+    last, beats = None, 0
     try:
         while os.getppid() == parent:
             time.sleep(BEAT)
-            position = _position_of(main)
+            frame = sys._current_frames()[main]
+            position = id(frame.f_code), frame.f_lasti
+            del frame  # It would keep the main thread's tensors alive.
             beats = beats + 1 if position == last else 0
             last = position
             rank.emit(Heartbeat(beats, rank.link.activity if rank.link else None))
     finally:
         os._exit(1)
-
-
-def _position_of(thread: int) -> tuple[int, int]:
-    frame = sys._current_frames()[thread]
-    return id(frame.f_code), frame.f_lasti
 
 
 def _make_repeatable() -> None:

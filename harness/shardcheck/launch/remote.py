@@ -25,6 +25,8 @@ _PRINTED_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Order:
+    """From rank 0 to all other workers. `wait` only shows that rank 0 is alive."""
+
     kind: Literal["wait", "stacks", "stop", "finish"]
     runs: tuple[int, ...] = ()
     logs: list[list[RankLog]] | None = None
@@ -32,7 +34,9 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Relayed:
+    """What another worker passes on to rank 0."""
+
     events: list[Event]
     is_reply: bool = False
 
@@ -58,7 +62,8 @@ class RemoteForks(Forks):
 
     def stacks(self, run: int) -> dict[int, Ending]:
         replies = self._ask(Order("stacks", (run,)))
-        return super().stacks(run) | {rank: e for _, rank, e in replies if isinstance(e, Ending)}
+        remote = {rank: event for _, rank, event in replies if isinstance(event, Ending)}
+        return super().stacks(run) | remote
 
     def stop(self, runs: Collection[int]) -> list[Event]:
         # A rank that is lost shows first as errors on the others, so hear from all of them.
@@ -87,11 +92,11 @@ class RemoteForks(Forks):
         replies = {}
         for rank, mailbox in list(self._workers.items()):
             try:
-                for batch in mailbox.receive(only_reader=True):
-                    if batch.is_reply:
-                        replies[rank] = batch.events
+                for relayed in mailbox.receive(only_reader=True):
+                    if relayed.is_reply:
+                        replies[rank] = relayed.events
                     else:
-                        self._heard += batch.events
+                        self._heard += relayed.events
                 is_lost = mailbox.idle_for > SILENCE
             except dist.DistError:
                 is_lost = True
@@ -115,12 +120,14 @@ def serve_rank_zero(forks: Forks, cluster: Cluster, runs: int) -> list[list[Rank
             if cluster.is_orphaned:
                 events += [(run, rank, _LOST) for run in range(runs)]
             if events or outbox.idle_for > BEAT:
-                outbox.send(Batch(events))
+                outbox.send(Relayed(events))
             for order in orders.receive():
                 if order.kind == "finish":
-                    return order.logs or _given_up()
+                    if order.logs is None:
+                        raise BadInput("Rank 0 ended the check.", "see its message.")
+                    return order.logs
                 if order.kind != "wait":
-                    outbox.send(Batch(_obey(order, forks), is_reply=True))
+                    outbox.send(Relayed(_obey(order, forks), is_reply=True))
             if orders.idle_for > SILENCE:
                 cluster.store.set("rank-0-lost", "")
                 break
@@ -136,7 +143,3 @@ def _obey(order: Order, forks: Forks) -> list[Event]:
 
 def _clipped(event: object) -> object:
     return event[-_PRINTED_AT_ONCE:] if isinstance(event, bytes) else event
-
-
-def _given_up() -> list[list[RankLog]]:
-    raise BadInput("Rank 0 ended the check.", "see its message.")

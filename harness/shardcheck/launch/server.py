@@ -58,7 +58,8 @@ def _await_message(connections: list[Connection | int], caller: int) -> bool:
 
 
 def _warm(modules: Iterable[str]) -> TouchedDriver | None:
-    # Collections during imports find nothing, and would copy shared pages in every fork.
+    # The garbage collector is paused for speed. Freezing then keeps it from touching, and so
+    # copying, the server's pages in every fork.
     gc.disable()
     for name in modules:
         if name not in sys.modules:
@@ -115,6 +116,6 @@ def _execute(request: Request) -> object:
 def _cache_only_libraries(
     write: Function, loader: SourceFileLoader, /, *args: Any, **kwargs: Any
 ) -> None:
-    """Cached bytecode goes by the second, and would hide a quick edit from the next run."""
+    """Python dates bytecode to the second, so caching the user's could hide a quick edit."""
     if not is_users(loader.path):
         write(loader, *args, **kwargs)

@@ -15,11 +15,12 @@ from shardcheck.errors import BadInput
 from shardcheck.launch.forks import Forks
 from shardcheck.launch.placement import Placement, UnusableGpus
 from shardcheck.launch.protocol import current_job
-from shardcheck.launch.rank import BEAT, Imported, Task
+from shardcheck.launch.rank import BEAT, Imported, RankTask
 from shardcheck.launch.remote import RemoteForks, serve_rank_zero
 from shardcheck.launch.torchrun import is_rank_zero
 
 _DEADLOCK_BEATS = 8
+# After a crash, the other ranks get this many seconds to report their own errors.
 _GRACE = 2.0
 # A rank that waits for its GPU inside a call that holds the GIL cannot send its beats.
 _SILENT_SECONDS = 5.0
@@ -28,11 +29,13 @@ _OUTPUT_KEPT = 1 << 18
 
 
 class _Run:
+    """What the watchdog knows of the ranks of one run."""
+
     def __init__(self, world_size: int) -> None:
         self.logs = [RankLog() for _ in range(world_size)]
         self.is_over = False
         self.has_conflict = False
-        self._still: dict[int, Heartbeat] = {}
+        self._heartbeats: dict[int, Heartbeat] = {}
         self._heard_at = [time.monotonic()] * world_size
         self._crashed_at: float | None = None
         self._interned: dict[Collective, Collective] = {}
@@ -42,20 +45,20 @@ class _Run:
         if isinstance(event, bytes):
             log.output = (log.output + event)[-_OUTPUT_KEPT:]
             return
-        self._still.pop(rank, None)
+        self._heartbeats.pop(rank, None)
         self._heard_at[rank] = time.monotonic()
         match event:
             case Heartbeat():
-                self._still[rank] = event
+                self._heartbeats[rank] = event
             case Collective():
                 calls = log.collectives.setdefault((event.group, event.members), [])
                 calls.append(self._interned.setdefault(event, event))
                 found = disagreement_at(self.logs, event, len(calls) - 1)
                 self.has_conflict |= found is not None and found.is_conflict
             case Ending():
-                log.ending = (
-                    event if event.kind == "lost" and not self.is_over else log.ending or event
-                )
+                # The first ending counts, but the loss of its node explains a rank's error.
+                if log.ending is None or (event.kind == "lost" and not self.is_over):
+                    log.ending = event
                 if log.ending.kind != "finished":
                     self._crashed_at = self._crashed_at or time.monotonic()
             case Imported():
@@ -82,7 +85,8 @@ class _Run:
         return None
 
     def is_blocked(self, rank: int, beats: int = _DEADLOCK_BEATS) -> bool:
-        still = self._still.get(rank)
+        """Whether the rank stands still behind a collective that some member has not entered."""
+        still = self._heartbeats.get(rank)
         is_silent = time.monotonic() > self._heard_at[rank] + _SILENT_SECONDS
         stands_still = is_silent or (still is not None and still.beats >= beats)
         if not stands_still or (still and still.on_link):
@@ -93,12 +97,12 @@ class _Run:
         )
 
     def is_on_link(self, rank: int) -> bool:
-        still = self._still.get(rank)
+        still = self._heartbeats.get(rank)
         return still is not None and still.beats >= _DEADLOCK_BEATS and still.on_link is not None
 
 
 def run_ranks(
-    tasks: Sequence[Task],
+    tasks: Sequence[RankTask],
     placement: Placement,
     timeout: float,
     on_event: Callable[[int, int, object], None] = lambda *_: None,
@@ -168,6 +172,7 @@ def _conclude(runs: list[_Run], forks: Forks) -> None:
 
 
 def _wait_for_each_other(first: _Run, second: _Run) -> bool:
+    """Whether every rank of both runs waits, on a collective or on a link that carries nothing."""
     if first.is_over or second.is_over:
         return False
     transferring = any(first.is_on_link(rank) and second.is_on_link(rank) for rank in first.running)
@@ -179,8 +184,8 @@ def _wait_for_each_other(first: _Run, second: _Run) -> bool:
 
 
 def _time_out(runs: list[_Run], forks: Forks) -> None:
-    for index, stacks in enumerate([forks.stacks(index) for index in range(len(runs))]):
-        run = runs[index]
+    all_stacks = [forks.stacks(index) for index in range(len(runs))]
+    for run, stacks in zip(runs, all_stacks, strict=True):
         # The ranks that hold the others up are the ones to show.
         for rank in run.running:
             if rank in stacks and not run.is_blocked(rank, beats=0) and not run.is_on_link(rank):

@@ -33,7 +33,7 @@ from shardcheck.patching.user_code import module_of, stack
 from shardcheck.patching.versions import changed_api
 
 Function = Callable[..., Any]
-# Their classes keep functions of `os` as attributes and as default arguments.
+# The classes of these modules keep functions of `os` as attributes and as default arguments.
 _EARLY_BINDERS = ("glob", "pathlib", "tempfile")
 
 
@@ -120,7 +120,8 @@ def override_everywhere(values: Mapping[tuple[Any, str], Any], spare: Collection
             continue
         namespace = object.__getattribute__(module, "__dict__")
         if not by_id.keys().isdisjoint(map(id, namespace.values())):
-            namespace.update({key: by_id[id(v)] for key, v in namespace.items() if id(v) in by_id})
+            for key, value in list(namespace.items()):
+                namespace[key] = by_id.get(id(value), value)
         if name in _EARLY_BINDERS:
             for owner in [value for value in namespace.values() if isinstance(value, type)]:
                 _replace_in_class(owner, by_id)
@@ -179,6 +180,8 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
 
 
 class _ImportWatcher:
+    """A meta-path finder that lets the others find the module, and patches its loader."""
+
     def __init__(self, name: str, action: Callable[[Any], None]) -> None:
         self._name, self._action, self._searching = name, action, False
 

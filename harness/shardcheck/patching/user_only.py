@@ -38,7 +38,7 @@ def stand_in(
 
 
 def _names_an_attribute(frame: FrameType) -> bool:
-    """Native code, such as pickle, also looks classes up under the user's frame."""
+    """Whether the frame itself asks. pickle's C code also looks classes up under a user's frame."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("LOAD_", "IMPORT_"))
 
 
