@@ -171,7 +171,7 @@ def _place(options: Options, world_size: int, gpus: Gpus) -> Iterator[Placement]
     if world_size > MAX_RANKS:
         raise BadInput(
             f"{world_size:,} ranks are more than a check starts on one machine.",
-            f"use at most {MAX_RANKS}; `shardcheck plan` and `memory` take any number.",
+            f"use at most {MAX_RANKS}; `shardcheck plan` and `memory` take far more.",
         )
     choice = choose(options, world_size, len(gpus.ids), gpus.problem)
     with lease(gpus.ids, choice.gpus) as leased:

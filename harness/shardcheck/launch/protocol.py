@@ -35,7 +35,7 @@ class Request:
 
 @dataclass(frozen=True)
 class TouchedDriver:
-    """Sent by a server that is about to exit: importing this module has initialised the CUDA driver."""
+    """Sent by a server that then exits: importing this module has initialised the CUDA driver."""
 
     module: str
 
