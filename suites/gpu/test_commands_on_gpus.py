@@ -42,9 +42,10 @@ def test_attention_is_repeatable_on_long_sequences_in_16_bits():
 
 
 @on_both_backends
-def test_the_example_script_passes(backend):
-    report = verify_script(ROOT / "examples/distil.py", backend=backend)
-    assert report.ok, str(report)
+@pytest.mark.parametrize("script", ["distil.py", "spawn_fsdp1.py"])
+def test_an_example_script_passes(script, backend):
+    report = verify_script(ROOT / "examples" / script, backend=backend)
+    assert (report.ok, report.world_size) == (True, 2), str(report)
 
 
 @on_both_backends
@@ -55,7 +56,9 @@ def test_a_script_passes(name, backend):
 
 
 @on_both_backends
-@pytest.mark.parametrize("name", ["_saves_on_one_rank", "_runs_out_of_data"])
+@pytest.mark.parametrize(
+    "name", ["_saves_on_one_rank", "_runs_out_of_data", "_logs_alone_at_the_end"]
+)
 def test_a_hang_is_explained(name, backend):
     report = check("on_gpus.py", name, backend=backend)
     assert report.causes == ["collective-mismatch"], str(report)

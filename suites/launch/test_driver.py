@@ -22,10 +22,12 @@ slow = pytest.mark.slow
 LLAMA = "verify", "--model", "llama", "--steps", 2
 
 TOUCHING = """\
-import ctypes, threading
+import ctypes, os, threading
 import torch
 from fixtures.sharding import Kit
+from shardcheck import Resume
 
+assert "RANK" not in os.environ
 ctypes.CDLL("libcuda.so.1").cuInit(0)
 torch.set_default_dtype(torch.float64)
 unpicklable = threading.Lock()
@@ -36,6 +38,18 @@ def wrap(model):
 
 scenario = Kit().scenario(wrap=lambda model: unpicklable and wrap(model), steps=2)
 crashing = Kit().scenario(wrap=lambda model: ctypes.string_at(0))
+
+def resumed():
+    from shardcheck.programs.scenario import checkpoints
+
+    built = []
+
+    def load(loop, folder):
+        assert built, "the scenario's functions no longer share their state"
+        checkpoints.load(loop, folder)
+
+    shard = lambda model: built.append(model) or Kit().shard(model)
+    return Kit().scenario(wrap=shard, resume=Resume(checkpoints.save, load), steps=2)
 """
 
 
@@ -64,7 +78,7 @@ def run(sandbox, libraries):
         sandbox.assert_nothing_left()
         events = log.read_text().splitlines()
         assert "fork other" not in events
-        assert "poisoned rank" not in events
+        assert not any(event.startswith("poisoned") for event in events)
         return process.returncode, output, events
 
     return run
@@ -81,14 +95,21 @@ def test_a_target_that_touches_the_driver_is_loaded_again_by_clean_ranks(sandbox
     (sandbox.folder / "policy.py").write_text(TOUCHING)
     code, output, events = run(*SHARDCHECK, "verify", "policy.py:scenario", "--html=report.html")
     assert (code, "bit for bit" in output) == (0, True), output
-    assert events.count("init rank") >= 4
+    assert sum(event.startswith("init") for event in events) >= 5  # the job and its ranks
+
+
+@slow
+def test_the_functions_of_a_resume_come_from_the_same_load(sandbox, run):
+    (sandbox.folder / "policy.py").write_text(TOUCHING)
+    code, output, _ = run(*SHARDCHECK, "verify", "policy.py:resumed")
+    assert (code, "pass resume" in output) == (0, True), output
 
 
 @slow
 def test_the_death_of_such_a_rank_is_still_seen(sandbox, run):
     (sandbox.folder / "policy.py").write_text(TOUCHING)
     code, output, _ = run(*SHARDCHECK, "verify", "policy.py:crashing")
-    assert (code, "segmentation fault at policy.py:14" in output) == (1, True), output
+    assert (code, "segmentation fault at policy.py:16" in output) == (1, True), output
 
 
 @slow

@@ -91,7 +91,7 @@ def _resume(scenario: Scenario, resume: Resume, runner: "Runner", evidence: Evid
     if not evidence.fsdp.finished:
         return evidence
     cluster = runner.placement.cluster
-    if cluster and cluster.worker.local_world_size < cluster.worker.world_size:
+    if runner.placement.local_ranks < runner.placement.world_size:
         raise BadInput(
             "The resume check needs a folder that all ranks share.", "run it on one machine."
         )

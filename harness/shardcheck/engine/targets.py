@@ -99,10 +99,14 @@ class FileTarget:
         announce("building the scenario")
         path = self.path.absolute()
         # A rank that is no fork of this process runs the file again, with all its side effects.
-        for field, value in vars(self._scenario).items():
-            if callable(value):
-                pickle_as(value, functools.partial(_load_field, path, self.name, field))
+        for field, function in self._functions.items():
+            pickle_as(function, functools.partial(_load_function, path, self.name, field))
         return self._scenario
+
+    @property
+    def _functions(self) -> dict[str, object]:
+        fields = {**vars(self._scenario), **getattr(self._scenario.resume, "__dict__", {})}
+        return {name: value for name, value in fields.items() if callable(value)}
 
     @functools.cached_property
     def _scenario(self) -> Scenario:
@@ -157,5 +161,5 @@ class FileTarget:
 _file_target = functools.cache(FileTarget)
 
 
-def _load_field(path: Path, name: str, field: str) -> object:
-    return getattr(_file_target(path, name)._scenario, field)
+def _load_function(path: Path, name: str, field: str) -> object:
+    return _file_target(path, name)._functions[field]

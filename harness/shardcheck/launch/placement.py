@@ -61,15 +61,18 @@ class Placement:
         return local_rank % len(self.gpus)
 
     @property
+    def local_ranks(self) -> int:
+        return self.cluster.worker.local_world_size if self.cluster else self.world_size
+
+    @property
     def shares_gpus(self) -> bool:
-        local_ranks = self.cluster.worker.local_world_size if self.cluster else self.world_size
-        return 0 < len(self.gpus) < local_ranks
+        return 0 < len(self.gpus) < self.local_ranks
 
     def environment(self, rank: int) -> dict[str, str]:
         """The variables that a rank gets on top of the caller's."""
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
         if self.cluster is None:
-            environment |= _as_under_torchrun(rank, self.world_size)
+            environment |= as_under_torchrun(rank, self.world_size)
         if self.gpus:
             environment |= _ON_GPUS
         if self.backend == "nccl" and self.shares_gpus:
@@ -79,8 +82,8 @@ class Placement:
 
     @property
     def ranks_per_node(self) -> int:
-        if self.cluster and self.cluster.worker.local_world_size < self.world_size:
-            return self.cluster.worker.local_world_size
+        if self.local_ranks < self.world_size:
+            return self.local_ranks
         # Hybrid sharding without a mesh gets two machines, where the ranks allow it.
         halves = self.world_size > 2 and self.world_size % 2 == 0
         return self.world_size // 2 if halves else self.world_size
@@ -92,7 +95,7 @@ class Placement:
         return tuple(f"cuda:{self.gpus[self.gpu_index(rank)]}" for rank in range(self.world_size))
 
 
-def _as_under_torchrun(rank: int, world_size: int) -> dict[str, str]:
+def as_under_torchrun(rank: int, world_size: int) -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     return {
         "RANK": str(rank),

@@ -21,10 +21,10 @@ import torch.distributed as dist
 from shardcheck.data.events import Ending, Heartbeat
 from shardcheck.errors import BadInput, reason_of
 from shardcheck.launch import groups, on_gpu
-from shardcheck.launch.device import assign_device
+from shardcheck.launch.device import assign_device, device
 from shardcheck.launch.link import Link
 from shardcheck.launch.pickling import Deferred
-from shardcheck.launch.placement import Placement
+from shardcheck.launch.placement import Placement, as_under_torchrun
 from shardcheck.launch.processes import flush_output
 from shardcheck.launch.protocol import current_job, imported_libraries
 from shardcheck.launch.scratch import keep_shared_memory_apart
@@ -122,8 +122,7 @@ def run_rank(
         faulthandler.register(signal.SIGUSR1, stacks)
         keep_shared_memory_apart(current_job.scratch, scratch)
         _take_device(rank)
-        _seed(_SEED)  # A scenario's file may run again here, and must draw alike on all ranks.
-        task = deferred.get()
+        task = _load(rank, deferred)
         _join(rank)
     except BadInput as error:
         rank.end(error)
@@ -133,6 +132,9 @@ def run_rank(
         rank.end(moved_api(error) or BadInput(cause, fix))
     try:
         task(rank)
+        if placement.gpus:
+            # NCCL's calls return at once, so a last one that is never matched would go unseen.
+            torch.cuda.synchronize()
     except BadInput as error:
         rank.end(error)
     except BaseException as error:
@@ -155,6 +157,20 @@ def _take_device(rank: Rank) -> None:
         on_gpu.gather_tensors_one_by_one("CUDA")
 
 
+def _load(rank: Rank, deferred: Deferred[RankTask]) -> RankTask:
+    """A scenario's file may run again here. It must act as in the job, and alike in all ranks."""
+    if rank.placement.cluster is None:
+        # With these set, a top-level `Accelerator()` would wait for a group of its own.
+        for name in as_under_torchrun(rank.index, rank.world_size):
+            del os.environ[name]
+    _seed(_SEED)
+    task = deferred.get()
+    os.environ.update(rank.placement.environment(rank.index))
+    if rank.placement.gpus:
+        torch.cuda.set_device(device())  # The file may have chosen another.
+    return task
+
+
 def _join(rank: Rank) -> None:
     placement = rank.placement
     store: dist.Store
@@ -162,7 +178,6 @@ def _join(rank: Rank) -> None:
         store = placement.cluster.rendezvous(rank.run)
     else:
         store = dist.FileStore(str(rank.scratch / "store"), rank.world_size)
-    os.environ.update(placement.environment(rank.index))  # A scenario's file may have changed it.
     backend = placement.backend
     if backend == "nccl" and not placement.nccl_alone:
         backend = groups.NCCL_AND_GLOO
