@@ -1,4 +1,4 @@
-"""`shardcheck explain`"""
+"""`shardcheck explain`: prints the judge's catalogue of causes, and so `docs/causes.md`."""
 
 import textwrap
 
@@ -27,9 +27,8 @@ def explain(cause: str | None, markdown: bool) -> int:
         click.echo("\n\n".join([_PAGE_HEAD, *(f"## {_entry(each)}" for each in causes.values())]))
     elif cause is None:
         for each in causes.values():
-            click.echo(
-                f"{each.id:24}{textwrap.shorten(each.mistake, _WIDTH - 24, placeholder='...')}"
-            )
+            mistake = textwrap.shorten(each.mistake, _WIDTH - 24, placeholder="...")
+            click.echo(f"{each.id:24}{mistake}")
     elif cause in causes:
         click.echo(_entry(causes[cause]))
     else:

@@ -13,23 +13,25 @@ from shardcheck.cli.output import Outputs
 from shardcheck.errors import BadInput
 from shardcheck.options import DEFAULT_TIMEOUT, Backend, Device, Options, Workload
 
-Command = Callable[..., Any]
-Decorator = Callable[[Command], Command]
+Callback = Callable[..., Any]
+Decorator = Callable[[Callback], Callback]
 
 _FILE = click.Path(path_type=Path)
 
 
 def flag_group(name: str, build: Callable[..., object], *flags: Decorator) -> Decorator:
-    """Adds `flags` to a command, and passes it `name=build(...)` in place of those that
-    `build` takes."""
+    """A decorator that adds `flags` to a click command.
 
-    def decorate(command: Command) -> Command:
+    The flags' values go to `build`, and the command receives the result as the argument `name`.
+    """
+
+    def decorate(command: Callback) -> Callback:
         @functools.wraps(command)
         def grouped(**values: Any) -> Any:
             own = {key: values.pop(key) for key in inspect.signature(build).parameters}
             return command(**values, **{name: build(**own)})
 
-        built: Command = grouped
+        built: Callback = grouped
         for flag in reversed(flags):
             built = flag(built)
         return built
@@ -54,16 +56,16 @@ def _target(
             "There is nothing to check." if file is None else f"Both {file} and --model are given.",
             "give either FILE.py:NAME or --model, as in --model llama.",
         )
-    classes = [] if wrap is None else [name.strip() for name in wrap.split(",") if name.strip()]
-    if wrap is not None and not classes:
+    if wrap is not None and not wrap.replace(",", "").strip():
         raise BadInput("--wrap names no class.", "name one, or leave the flag out.")
+    classes = wrap or ()  # The server splits the text at its commas, with `class_names`.
     version = int(fsdp) if fsdp else None
-    described = ModelTarget(
+    model_target = ModelTarget(
         model or "", config, task, version, classes, min_params, precision, lora, trust_remote_code
     )
     if file is None:
-        return described
-    if flags := [name for name, value in vars(described).items() if value]:
+        return model_target
+    if flags := [name for name, value in vars(model_target).items() if value]:
         raise BadInput(
             f"--{flags[0].replace('_', '-')} applies to --model; a scenario has its own set-up.",
             "leave it out, and change the scenario.",
@@ -72,7 +74,7 @@ def _target(
 
 
 def _count(text: str) -> int:
-    """Thresholds are usually written as 1e8."""
+    """Unlike `int`, accepts 1e8, which is how size thresholds are usually written."""
     if not float(text).is_integer():
         raise ValueError(f"{text} is not a whole number.")
     return int(float(text))

@@ -1,4 +1,4 @@
-"""The command line. Its own process never imports torch."""
+"""The entry point: runs a command, and turns whatever it raises into an exit code."""
 
 import io
 import sys
@@ -10,12 +10,9 @@ import click
 from rich.text import Text
 
 from shardcheck import api
+from shardcheck.cli.commands import memory, plan, run, verify
 from shardcheck.cli.explain import explain
-from shardcheck.cli.memory import memory
 from shardcheck.cli.output import EXIT_CODES, show
-from shardcheck.cli.plan import plan
-from shardcheck.cli.run import run
-from shardcheck.cli.verify import verify
 from shardcheck.errors import BadInput, InternalError
 
 BAD_INPUT, OUR_BUG, INTERRUPTED = 2, 4, 130
@@ -32,12 +29,13 @@ def shardcheck() -> None:
 
 
 def execute(arguments: Sequence[str]) -> int:
+    """Runs a command line in this process, and returns its exit code."""
     try:
         return int(shardcheck.main(arguments, "shardcheck", standalone_mode=False, obj=arguments))
     except click.ClickException as error:
-        message = io.StringIO()
-        error.show(message)
-        show(Text(message.getvalue().rstrip()), stderr=True)
+        usage = io.StringIO()
+        error.show(usage)
+        show(Text(usage.getvalue().rstrip()), stderr=True)
         return BAD_INPUT
     except BadInput as error:
         show(Text.assemble(("Error: ", "bold red"), str(error)), stderr=True)
@@ -47,27 +45,25 @@ def execute(arguments: Sequence[str]) -> int:
         return INTERRUPTED
     except Exception as error:
         detail = str(error) if isinstance(error, InternalError) else traceback.format_exc()
-        show(
-            Text(f"{detail.rstrip()}\n\nThis is a bug in shardcheck. Please report it."),
-            stderr=True,
-        )
+        message = f"{detail.rstrip()}\n\nThis is a bug in shardcheck. Please report it."
+        show(Text(message), stderr=True)
         return OUR_BUG
 
 
 def main() -> NoReturn:
     code = execute(sys.argv[1:])
     if sys.argv[1:2] in (["verify"], ["run"]) and api.is_under_torchrun() and code != INTERRUPTED:
-        code = _as_on_every_node(code)
+        code = _agree_on_exit_code(code)
     sys.exit(code)
 
 
-def _as_on_every_node(own: int) -> int:
+def _agree_on_exit_code(own: int) -> int:
+    """Under torchrun only rank 0 has the report, so the other processes take its exit code."""
     try:
         agreed = api.run_job(api.jobs.AgreeOnExitCodeJob(own))
     except (BadInput, InternalError):
         return own
-    if agreed is None:
-        show(
-            Text("Rank 0 was lost, and the report with it. See why its node stopped."), stderr=True
-        )
-    return (own or EXIT_CODES["fail"]) if agreed is None else agreed
+    if agreed is not None:
+        return agreed
+    show(Text("Rank 0 was lost, and the report with it. See why its node stopped."), stderr=True)
+    return own or EXIT_CODES["fail"]

@@ -1,20 +1,20 @@
-"""What a command shows and writes."""
+"""What a command prints and writes: its progress, its report and the report's files."""
 
 import contextlib
 import json as json_module
 import shlex
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 from rich.console import Console
 from rich.style import Style
-from rich.text import Text
+from rich.text import Span, Text
 
-from shardcheck.api import Gate, is_rank_zero
+from shardcheck.api import Gate, check, is_rank_zero
 from shardcheck.data.finding import Location
 from shardcheck.errors import BadInput
+from shardcheck.launch.protocol import Job
 from shardcheck.report import annotations, files
 from shardcheck.report.model import Report
 from shardcheck.report.text import render
@@ -25,7 +25,11 @@ _REPORT_FLAGS = ("--json", "--markdown", "--html")
 
 
 class Outputs:
-    """Made before the run, so that a path that cannot be used stops it at once."""
+    """The baseline and the report files that a command was given.
+
+    It is built before the job runs, so that an unusable path is reported at once. Under torchrun,
+    only rank 0 prints and writes.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,7 @@ class Outputs:
         if not is_rank_zero():
             baseline = json = markdown = html = None
         wanted = (json, _to_json), (markdown, _to_markdown), (html, _to_html)
-        self._files = [(path, to_text) for path, to_text in wanted if path]
+        self._files = [(path, convert) for path, convert in wanted if path]
         for path, _ in self._files:
             files.require_writable(path)
         _require_distinct([path for path in (baseline, json, markdown, html) if path])
@@ -48,11 +52,22 @@ class Outputs:
         self.recorded_workload = self.gate.workload if self.gate else None
         self.needs_plan = bool(baseline or html)
 
+    def run_job(self, job: Job[Report], log_progress: bool = False) -> Report:
+        """Runs the job behind a spinner, and compares its report with the baseline, if any.
+
+        Without a terminal there is no spinner; `log_progress` then prints a line for each stage.
+        """
+        console = Console(stderr=True)
+        if console.is_terminal:
+            with console.status("starting torch") as status:
+                return check(job, self.gate, lambda stage: status.update(_defused(Text(stage))))
+        return check(job, self.gate, _log_stage if log_progress else lambda stage: None)
+
     def deliver(self, report: Report) -> int:
-        """Returns the exit code."""
+        """Writes the files, prints the report even if that fails, and returns the exit code."""
         try:
-            for path, to_text in self._files:
-                files.write(path, to_text(report))
+            for path, convert in self._files:
+                files.write(path, convert(report))
         finally:
             if is_rank_zero():
                 self._print(report)
@@ -66,24 +81,29 @@ class Outputs:
                 _write(Text(line))
 
 
+def _log_stage(stage: str) -> None:
+    show(Text(stage), stderr=True)
+
+
 def show(text: Text, *, stderr: bool = False) -> None:
-    """Prints anything that may quote the user. Neither a terminal nor a runner will obey it."""
-    _write(_inert(text), stderr=stderr)
+    """Prints text that may quote the user's program, so it is defused first."""
+    _write(_defused(text), stderr=stderr)
 
 
 def coloured(output: str) -> Text:
     """What a script printed, with its colours but without its links or hidden text."""
     # rich keeps only what follows a line's last carriage return, as for a progress bar.
     text = Text.from_ansi(output.replace("\r\n", "\n"))
-    text.spans = [
-        span._replace(style=Style(color=style.color, bgcolor=style.bgcolor, bold=style.bold))
-        for span in text.spans
-        if isinstance(style := span.style, Style)
-    ]
+    spans, text.spans = text.spans, []
+    for start, end, style in spans:
+        if isinstance(style, Style):
+            visible = Style(color=style.color, bgcolor=style.bgcolor, bold=style.bold)
+            text.spans.append(Span(start, end, visible))
     return text
 
 
-def _inert(text: Text) -> Text:
+def _defused(text: Text) -> Text:
+    """Disarms whatever a terminal or a GitHub Actions runner would take for a command."""
     lines = []
     for line in text.split(allow_blank=True):
         defused = annotations.defused(line.plain)
@@ -96,23 +116,11 @@ def _write(text: Text, *, stderr: bool = False) -> None:
     console = Console(stderr=stderr, soft_wrap=True)
     with console.capture() as captured:
         console.print(text)
-    # A reader that has gone, or cannot spell a name, must not change the exit code.
+    # Neither a closed pipe nor a character that the encoding lacks may change the exit code.
+    encodable = captured.get().encode(console.encoding, "replace").decode(console.encoding)
     with contextlib.suppress(BrokenPipeError):
-        console.file.write(
-            captured.get().encode(console.encoding, "replace").decode(console.encoding)
-        )
+        console.file.write(encodable)
         console.file.flush()
-
-
-@contextlib.contextmanager
-def progress(in_logs: bool = False) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal; anywhere else nothing, or with `in_logs` a line for each stage."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda text: show(Text(text), stderr=True) if in_logs else None
-        return
-    with console.status("starting torch") as status:
-        yield lambda text: status.update(_inert(Text(text)))
 
 
 def _require_distinct(paths: list[Path]) -> None:
@@ -123,7 +131,10 @@ def _require_distinct(paths: list[Path]) -> None:
 
 
 def _accept_command() -> str:
-    """This command with --update, and without the reports, which CI may keep anywhere."""
+    """The command line that accepts a changed plan: the current one, with --update.
+
+    The report flags are dropped, since their paths may exist only on the CI machine.
+    """
     arguments = iter(click.get_current_context().find_root().obj or sys.argv[1:])
     kept = []
     for argument in arguments:
@@ -131,7 +142,7 @@ def _accept_command() -> str:
             next(arguments, None)
         elif argument.partition("=")[0] not in (*_REPORT_FLAGS, "--update"):
             kept.append(argument)
-    # After a script's name, a flag would be the script's.
+    # `run` passes whatever follows the script's name to the script, so the flag must come first.
     at = 1 if kept[:1] == ["run"] else len(kept)
     return shlex.join(["shardcheck", *kept[:at], "--update", *kept[at:]])
 
@@ -147,6 +158,6 @@ def _to_markdown(report: Report) -> str:
 
 
 def _to_html(report: Report) -> str:
-    from shardcheck.report.html import to_html
+    from shardcheck.report.html import to_html  # jinja2 is imported only when needed.
 
     return to_html([report])

@@ -1,0 +1,125 @@
+"""The commands that make a report: `verify`, `run`, `plan` and `memory`.
+
+Each builds a job from its flags, has the warm server run it, and returns the exit code. Their
+docstrings are the text of `--help`.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from shardcheck import api
+from shardcheck.api import Target
+from shardcheck.cli.flags import output_flags, run_flags, size_flags, target_flags
+from shardcheck.cli.output import Outputs, coloured, show
+from shardcheck.data.quantities import parse_size
+from shardcheck.options import Load, Options, Workload
+from shardcheck.report import files
+
+
+@click.command()
+@target_flags
+@size_flags
+@run_flags
+@output_flags
+def verify(target: Target, workload: Workload | None, options: Options, outputs: Outputs) -> int:
+    """Train a tiny model with FSDP and without, and compare.
+
+    The target is a Scenario in a Python file, or a transformers model.
+    """
+    workload = workload or outputs.recorded_workload
+    job = api.jobs.VerifyJob(target, options, workload, outputs.needs_plan)
+    return outputs.deliver(outputs.run_job(job))
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.option("--config", type=click.Path(), help="An accelerate YAML or a Trainer JSON.")
+@click.option("--shrink", is_flag=True, help="Make from_pretrained return tiny random models.")
+@click.option("--show-output", is_flag=True, help="Print what the script printed.")
+@click.option("--log", type=click.Path(path_type=Path), help="Write what the script printed.")
+@run_flags
+@output_flags
+def run(
+    script: str,
+    args: tuple[str, ...],
+    module: bool,
+    config: str | None,
+    shrink: bool,
+    show_output: bool,
+    log: Path | None,
+    options: Options,
+    outputs: Outputs,
+) -> int:
+    """Run a training script's first steps with FSDP and without, and compare.
+
+    Use it in place of torchrun or accelerate launch. All that follows SCRIPT is the script's.
+    What the script writes, renames or deletes goes to a scratch folder.
+    """
+    command = api.ScriptCommand(api.find_script(script, module), args, config, shrink)
+    log = log if api.is_rank_zero() else None
+    if log:
+        files.require_writable(log)
+    report = outputs.run_job(api.jobs.ScriptJob(command, options))
+    if show_output:
+        show(coloured(report.output))
+    try:
+        return outputs.deliver(report)
+    finally:
+        if log:
+            files.write(log, report.output)
+
+
+@click.command()
+@target_flags
+@size_flags
+@run_flags
+@output_flags
+def plan(target: Target, workload: Workload | None, options: Options, outputs: Outputs) -> int:
+    """Show the units that FSDP builds, and what a step sends.
+
+    It is a dry run of the full-size model on any number of ranks. It computes nothing and uses
+    no device, so --steps, --backend and --device have no effect.
+    """
+    job = api.jobs.PlanJob(target, options, workload or outputs.recorded_workload)
+    return outputs.deliver(outputs.run_job(job))
+
+
+@click.command()
+@target_flags
+@size_flags
+@click.option("--checkpointing", is_flag=True, help="Switch activation checkpointing on.")
+@click.option("--forward-only", is_flag=True, help="One forward pass, in place of two steps.")
+@click.option("--eval", is_flag=True, help="Leave the model in eval mode, as from_pretrained does.")
+@click.option("--unpadded", is_flag=True, help="No sequence is padded, so no mask is built.")
+@click.option(
+    "--load",
+    type=click.Choice(get_args(Load)),
+    default="auto",
+    help="device: the whole model is put on each GPU first. meta: one unit at a time. "
+    "By default device, and meta with --config.",
+)
+@click.option("--limit", metavar="SIZE", help="Fail above this, as in 80GiB, and try remedies.")
+@run_flags
+@output_flags
+def memory(
+    target: Target,
+    workload: Workload | None,
+    limit: str | None,
+    options: Options,
+    outputs: Outputs,
+    **workload_fields: Any,
+) -> int:
+    """Predict each rank's GPU memory, with no GPU.
+
+    It is a dry run of the full-size model on any number of ranks: loading, wrapping and two
+    steps. It uses no device, so --steps, --backend and --device have no effect.
+    """
+    workload = replace(workload or Workload(), **workload_fields)
+    limit_bytes = None if limit is None else parse_size(limit)
+    job = api.jobs.MemoryJob(target, options, workload, limit_bytes)
+    return outputs.deliver(outputs.run_job(job, log_progress=True))
