@@ -80,15 +80,15 @@ def test_any_test_name_gives_a_file_of_its_own_inside_the_folder(project):
     project.makepyfile(
         test_a="""
         import pytest
-        from shardcheck.pytest_plugin.baselines import path_of, unlabelled
+        from shardcheck.pytest_plugin.baselines import baseline_path, unlabelled
 
         seen = set()
 
         @pytest.mark.parametrize("x", ["a/b", "a_b", "a@b", "/../../b", "é" * 300, "é" * 301])
         def test_it(request, x):
-            path = path_of(request.node, name=x)
+            path = baseline_path(request.node, name=x)
             assert path.parent == request.path.parent / "__baselines__/test_a"
-            assert unlabelled(path) == path_of(request.node)
+            assert unlabelled(path) == baseline_path(request.node)
             assert unlabelled(path) not in seen
             seen.add(unlabelled(path))
             path.touch()

@@ -6,10 +6,9 @@ import pytest
 
 from shardcheck.errors import BadInput
 from shardcheck.options import Backend, Device
-from shardcheck.pytest_plugin import bad_input, runs, session_report
-from shardcheck.pytest_plugin.baselines import BaselineCheck
-from shardcheck.pytest_plugin.settings import Settings
-from shardcheck.pytest_plugin.unused import UnusedBaselines
+from shardcheck.pytest_plugin import bad_input, session_report
+from shardcheck.pytest_plugin.baselines import BaselineCheck, UnusedBaselines
+from shardcheck.pytest_plugin.settings import VerifyDefaults
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,13 +27,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     try:
         unused = UnusedBaselines(config)
-        parts = [Settings(config), bad_input, runs, unused]
-        if not hasattr(config, "workerinput"):
-            parts.append(session_report.SessionReport(config, unused))
+        plugins = [VerifyDefaults(config), bad_input, session_report, unused]
+        if not hasattr(config, "workerinput"):  # Only an xdist worker has this attribute.
+            plugins.append(session_report.SessionReport(config, unused))
     except BadInput as error:
         raise pytest.UsageError(f"shardcheck: {error}") from None
-    for part in parts:
-        config.pluginmanager.register(part)
+    for plugin in plugins:
+        config.pluginmanager.register(plugin)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Shows bad input at the user's own line, without shardcheck's frames below it."""
+"""Ends the traceback of a `BadInput` at the user's own line, without shardcheck's frames."""
 
 from collections.abc import Generator
 from typing import Any
@@ -21,7 +21,7 @@ def pytest_runtest_makereport(
 def pytest_exception_interact(
     node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: pytest.CollectReport
 ) -> None:
-    """A `Scenario` at the top of a test module is refused while that is collected."""
+    """Covers collection, where a `Scenario` at the top of a test module raises `BadInput`."""
     if isinstance(node, pytest.Collector) and (bad_input := _bad_input(node.config, call)):
         _drop_our_frames(bad_input)
         report.longrepr = node.repr_failure(bad_input)
@@ -30,6 +30,7 @@ def pytest_exception_interact(
 def _bad_input(
     config: pytest.Config, call: pytest.CallInfo[Any]
 ) -> pytest.ExceptionInfo[BaseException] | None:
+    """The call's exception, if it is a `BadInput` and --full-trace was not given."""
     is_bad_input = call.excinfo and call.excinfo.errisinstance(BadInput)
     return call.excinfo if is_bad_input and not config.getoption("fulltrace", False) else None
 

@@ -1,27 +1,95 @@
-"""The closing summary, the annotations and the files of a whole pytest run."""
+"""Gathers the shardcheck reports of all tests into a summary, annotations and report files.
 
+The hooks of this module attach each report to pytest's own `TestReport`, which xdist carries from
+its workers to the controller. `SessionReport` reads them from there.
+"""
+
+import base64
 import json
-from collections.abc import Iterator
+import pickle
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from shardcheck.errors import BadInput
-from shardcheck.pytest_plugin.runs import Run, attached_to
-from shardcheck.pytest_plugin.unused import UnusedBaselines
+from shardcheck import api
+from shardcheck.data.finding import Location
+from shardcheck.errors import BadInput, InternalError
+from shardcheck.pytest_plugin.baselines import UnusedBaselines
 from shardcheck.report import annotations, files, summary
-from shardcheck.report.model import SCHEMA
+from shardcheck.report.model import SCHEMA, Report
 
 FORMATS = ("json", "markdown", "html")
 
+_ATTACHMENT = "shardcheck_runs"
+_PENDING = pytest.StashKey[list[Report]]()
+"""The reports that a test has made since its last phase (setup, call or teardown) ended."""
+
+
+@dataclass(frozen=True)
+class ReportInTest:
+    """The report of one shardcheck run, and the test that made it."""
+
+    test: str
+    location: Location
+    report: Report
+
+    @property
+    def titled(self) -> Report:
+        """The report, with the test's id in its title."""
+        is_named = self.report.title not in ("", "scenario")
+        title = f"{self.test} ({self.report.title})" if is_named else self.test
+        return replace(self.report, title=title)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    observe = item.stash.setdefault(_PENDING, []).append
+    api.observers.append(observe)
+    try:
+        return (yield)
+    finally:
+        api.observers.remove(observe)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    pending = item.stash.get(_PENDING, [])
+    if call.excinfo and isinstance(error := call.excinfo.value, BadInput | InternalError):
+        # A check that raised made no report. Without this one, the files would show only passes.
+        pending.append(Report("", "", (), world_size=0, doubts=(str(error),)))
+    location = Location(str(item.path), (item.location[1] or 0) + 1)
+    runs = [ReportInTest(item.nodeid, location, each) for each in pending]
+    pending.clear()
+    for run in runs:
+        item.user_properties.extend(_junit_properties(run.report))
+    report = yield
+    if runs:
+        # The attachment must be text, because other plugins write pytest's reports as JSON.
+        setattr(report, _ATTACHMENT, base64.b64encode(pickle.dumps(runs)).decode())
+    return report
+
+
+def _junit_properties(report: Report) -> Iterator[tuple[str, str]]:
+    yield "shardcheck.verdict", report.verdict
+    yield "shardcheck.setup", summary.setup(report)
+    for finding in report.findings:
+        label = f"{finding.severity} {finding.cause or finding.check}"
+        yield "shardcheck.finding", f"{label}: {finding.message}\nFix: {finding.fix}"
+    for doubt in report.doubts:
+        yield "shardcheck.doubt", doubt
+
 
 class SessionReport:
-    """Lives in the process that sees every test's result: under xdist, the controller."""
+    """A plugin for the process that sees every test's result: under xdist, the controller."""
 
     def __init__(self, config: pytest.Config, unused: UnusedBaselines) -> None:
         self._unused = unused
-        self._runs: list[Run] = []
+        self._runs: list[ReportInTest] = []
         self._failed_tests: set[str] = set()
         self._remarks: list[str] = []
         given = {name: config.getoption(f"shardcheck_{name}") for name in FORMATS}
@@ -30,7 +98,8 @@ class SessionReport:
             files.require_writable(path)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._runs += attached_to(report)
+        if text := getattr(report, _ATTACHMENT, None):
+            self._runs += pickle.loads(base64.b64decode(text))
         if report.failed:
             self._failed_tests.add(report.nodeid)
 
@@ -49,22 +118,20 @@ class SessionReport:
         if self._runs or self._remarks:
             self._summarise(terminalreporter)
         if annotations.in_workflow():
-            for line in annotations.commands(self._annotations()):
+            # GitHub limits the annotations of a step, so those of all tests are chosen together.
+            found: list[annotations.Annotation] = []
+            counted, _ = self._split()
+            for run in counted:
+                found += annotations.of_report(run.titled, run.location)
+            for line in annotations.commands([*found, *self._unused.annotations()]):
                 terminalreporter.line(line)
-
-    def _annotations(self) -> Iterator[annotations.Annotation]:
-        """Those of the whole pytest run, because GitHub limits their number in a step."""
-        counted, _ = self._split()
-        for run in counted:
-            yield from annotations.of_report(run.titled, run.location)
-        yield from self._unused.annotations()
 
     def _summarise(self, terminalreporter: Any) -> None:
         terminalreporter.section("shardcheck")
         counted, allowed = self._split()
         for run in counted:
             colour = "red" if run.report.verdict == "fail" else "yellow"
-            for line in _news(run):
+            for line in _summary_lines(run):
                 terminalreporter.line(annotations.defused(line), **{colour: True})
         tally = summary.tally([run.report for run in counted], [run.report for run in allowed])
         used = sorted({summary.hardware(run.report) for run in self._runs if run.report.devices})
@@ -72,11 +139,12 @@ class SessionReport:
         for remark in self._remarks:
             terminalreporter.line(annotations.defused(remark))
 
-    def _is_allowed_to_fail(self, run: Run) -> bool:
-        """As in a test that causes a fault on purpose, and asserts that it is caught."""
+    def _is_allowed_to_fail(self, run: ReportInTest) -> bool:
+        """The run did not pass and its test did, as when a test asserts that a fault is caught."""
         return not run.report.ok and run.test not in self._failed_tests
 
-    def _split(self) -> tuple[list[Run], list[Run]]:
+    def _split(self) -> tuple[list[ReportInTest], list[ReportInTest]]:
+        """The runs that count towards the verdict, and those that were allowed to fail."""
         counted = [run for run in self._runs if not self._is_allowed_to_fail(run)]
         return counted, list(filter(self._is_allowed_to_fail, self._runs))
 
@@ -84,9 +152,11 @@ class SessionReport:
         from shardcheck.report.html import to_html
         from shardcheck.report.markdown import to_markdown
 
-        counted, allowed = ([run.titled for run in runs] for runs in self._split())
+        counted_runs, allowed_runs = self._split()
+        counted = [run.titled for run in counted_runs]
         if name != "json":
-            return (to_html if name == "html" else to_markdown)(counted, allowed)
+            convert = to_html if name == "html" else to_markdown
+            return convert(counted, [run.titled for run in allowed_runs])
         verdict = summary.worst_first(counted)[0].verdict if counted else "inconclusive"
         runs = [
             {"test": run.test, "allowed_to_fail": self._is_allowed_to_fail(run)}
@@ -96,7 +166,8 @@ class SessionReport:
         return json.dumps({"schema": SCHEMA, "verdict": verdict, "runs": runs}, indent=2) + "\n"
 
 
-def _news(run: Run) -> Iterator[str]:
+def _summary_lines(run: ReportInTest) -> Iterator[str]:
+    """What the terminal summary says about one run: nothing, if it simply passed."""
     report = run.report
     if report.verdict == "inconclusive":
         yield f"INCONCLUSIVE {run.test}: {summary.headline(report)}"

@@ -11,17 +11,20 @@ from shardcheck import api
 from shardcheck.errors import BadInput
 from shardcheck.options import Options
 
-NAMES = tuple(field.name for field in fields(Options))
+_NAMES = tuple(field.name for field in fields(Options))
 GPU_MARKER = "gpu: needs a GPU; skips without one, but fails under --shardcheck-device=cuda"
-OPTIONS_MARKER = f"shardcheck({', '.join(NAMES)}): the defaults of shardcheck.verify in this test"
+OPTIONS_MARKER = f"shardcheck({', '.join(_NAMES)}): the defaults of shardcheck.verify in this test"
 
 
-class Settings:
-    """A keyword of `verify` wins over a marker, and a marker over an option."""
+class VerifyDefaults:
+    """A plugin that sets `api.defaults` for each test, and skips `gpu` tests without a GPU.
+
+    A keyword of `verify` wins over a marker, and a marker over a command-line option.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        given = {name: config.getoption(f"shardcheck_{name}") for name in NAMES}
+        given = {name: config.getoption(f"shardcheck_{name}") for name in _NAMES}
         self._options = Options(**{k: v for k, v in given.items() if v is not None})
         self._before = api.defaults
 
@@ -35,6 +38,7 @@ class Settings:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        """Restores the defaults after each test, since its markers may have changed them."""
         before = api.defaults
         try:
             return (yield)
@@ -55,11 +59,12 @@ class Settings:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def _owns_gpu_marker(self) -> bool:
-        """A project that registers a `gpu` marker has a meaning of its own for it."""
+        """False if the project registers its own `gpu` marker, which may mean something else."""
         lines = set(self._config.getini("markers")) - {GPU_MARKER}
         return all(line.partition(":")[0].partition("(")[0].strip() != "gpu" for line in lines)
 
     def _reason_to_skip(self) -> str | None:
+        """Why a `gpu` test is skipped, or None. Fails the test if the flags demand a GPU."""
         options = self._options
         if options.device == "cpu":
             return "needs a GPU, and --shardcheck-device is cpu"
@@ -72,12 +77,14 @@ class Settings:
 
 
 def _marked(item: pytest.Item) -> dict[str, Any]:
+    """The keywords of the test's `shardcheck` markers. The closest marker wins."""
     chosen: dict[str, Any] = {}
     for marker in item.iter_markers("shardcheck"):
-        if wrong := [*marker.args, *(name for name in marker.kwargs if name not in NAMES)]:
+        unknown = [name for name in marker.kwargs if name not in _NAMES]
+        if wrong := [*marker.args, *unknown]:
             raise BadInput(
                 f"The shardcheck marker does not take {wrong[0]!r}.",
-                f"give it keywords from {', '.join(NAMES)}.",
+                f"give it keywords from {', '.join(_NAMES)}.",
             )
         chosen = {**marker.kwargs, **chosen}
     return chosen
@@ -92,4 +99,5 @@ def _overridden(options: Options, chosen: dict[str, Any]) -> Options:
 
 @functools.cache
 def _has_gpu() -> bool:
+    """Asks the warm server, so that pytest's own process imports no torch."""
     return api.run_job(api.jobs.CountGpusJob()) > 0
