@@ -1,8 +1,9 @@
-"""The baseline file: sorted JSON with structure and counts, and nothing of one machine."""
+"""Reads and writes a baseline: sorted JSON of a plan, with nothing that depends on the machine."""
 
 import json
 import re
 from dataclasses import asdict, dataclass, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,6 @@ from shardcheck.options import Workload
 from shardcheck.plan.describe import in_tree_order
 
 VERSION = 1
-MARGIN_PERCENT = 5
 
 _CONFLICT_MARK = re.compile(r"^(<{7}|={7}|>{7}|\|{7})", re.MULTILINE)
 _LARGEST_FILE = 2**24
@@ -22,10 +22,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Peak:
+    """The predicted peaks of one rank's memory, and the workload that they are for."""
+
     workload: Workload
     loading_bytes: int
     running_bytes: int
-    margin_percent: float = MARGIN_PERCENT
+    margin_percent: float = 5
+    """How far a peak may rise before the check fails. Users may edit it in the file."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Baseline:
     peak: Peak | None = None
 
 
-def to_text(baseline: Baseline) -> str:
+def serialize(baseline: Baseline) -> str:
     plan = baseline.plan
     document = {
         "version": VERSION,
@@ -61,7 +64,7 @@ def _group_to_json(group: UnitGroup) -> dict[str, object]:
 
 
 def read(path: Path) -> Baseline | None:
-    """None if there is no such file."""
+    """None if there is no such file. Raises `BadInput` if the file is not a usable baseline."""
     try:
         if not path.exists():
             return None
@@ -80,7 +83,7 @@ def read(path: Path) -> Baseline | None:
         )
     try:
         return _parse(data.decode(json.detect_encoding(data)), path)
-    except BadInput:
+    except BadInput:  # It is a ValueError too, and already has a precise message.
         raise
     except (ValueError, RecursionError) as error:
         raise BadInput(
@@ -110,34 +113,27 @@ def _parse(text: str, path: Path) -> Baseline:
         raise ValueError(f"no format has the version {version}")
     known = {"version", "ranks", "parameters", "collectives", "units", "memory", *NAME_LISTS}
     _require_only(known, document)
-    peak = _peak(_field(document, "memory", dict)) if "memory" in document else None
-    return Baseline(_plan(document), peak)
+    peak = _parse_peak(_field(document, "memory", dict)) if "memory" in document else None
+    return Baseline(_parse_plan(document), peak)
 
 
-def _plan(document: dict[str, Any]) -> Plan:
-    units = [_group(name, entry) for name, entry in _field(document, "units", dict).items()]
-    lists = {name: _field(document, name, list) for name in NAME_LISTS}
-    if not all(isinstance(name, str) for names in lists.values() for name in names):
+def _parse_plan(document: dict[str, Any]) -> Plan:
+    units = [_parse_group(name, entry) for name, entry in _field(document, "units", dict).items()]
+    lists: dict[str, Any] = {name: tuple(_field(document, name, list)) for name in NAME_LISTS}
+    if not all(isinstance(name, str) for name in chain(*lists.values())):
         raise ValueError("a parameter's name is not text")
     collectives = None
-    if document.get("collectives", {}) is not None:
+    if document.get("collectives", {}) is not None:  # It may be null, but not missing.
         collectives = {
             kind: Traffic(_field(entry, "calls", int), _field(entry, "bytes", int))
             for kind, entry in _field(document, "collectives", dict).items()
         }
-    return Plan(
-        _field(document, "ranks", int),
-        _field(document, "parameters", int),
-        in_tree_order(units),
-        tied=tuple(lists["tied"]),
-        frozen=tuple(lists["frozen"]),
-        ignored=tuple(lists["ignored"]),
-        outside=tuple(lists["outside"]),
-        collectives=collectives,
-    )
+    ranks = _field(document, "ranks", int)
+    parameters = _field(document, "parameters", int)
+    return Plan(ranks, parameters, in_tree_order(units), collectives=collectives, **lists)
 
 
-def _group(name: str, entry: object) -> UnitGroup:
+def _parse_group(name: str, entry: object) -> UnitGroup:
     return UnitGroup(
         name,
         kind=_field(entry, "class", str),
@@ -148,7 +144,7 @@ def _group(name: str, entry: object) -> UnitGroup:
     )
 
 
-def _peak(entry: dict[str, Any]) -> Peak:
+def _parse_peak(entry: dict[str, Any]) -> Peak:
     chosen = _field(entry, "workload", dict)
     _require_only({each.name for each in fields(Workload)}, chosen)
     try:
@@ -158,11 +154,12 @@ def _peak(entry: dict[str, Any]) -> Peak:
     margin = entry.get("margin_percent")
     if isinstance(margin, bool) or not (isinstance(margin, int | float) and 0 <= margin < 1e6):
         raise ValueError("'margin_percent' is not a percentage")
-    sizes = (_field(entry, name, int) for name in ("loading_bytes", "running_bytes"))
-    return Peak(workload, next(sizes), next(sizes), margin)
+    loading, running = _field(entry, "loading_bytes", int), _field(entry, "running_bytes", int)
+    return Peak(workload, loading, running, margin)
 
 
 def _field(entry: object, name: str, kind: type[T]) -> T:
+    """`entry[name]`, which must be exactly of type `kind`, and not negative or huge if an int."""
     if not isinstance(entry, dict) or name not in entry:
         raise ValueError(f"{name!r} is missing")
     value = entry[name]

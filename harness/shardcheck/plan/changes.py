@@ -13,11 +13,11 @@ from shardcheck.plan.baseline import Peak
 _GROUP_FIELDS = ("kind", "strategy", "precision", "parameters", "count")
 
 Families = dict[str, list[UnitGroup]]
-"""Groups by their pattern, so that `layers.*` and `layers.{0-1}` are compared."""
+"""Unit groups by `pattern_of` their name, so that `layers.*` is compared with `layers.{0-1}`."""
 
 
 def plan_changes(old: Plan, new: Plan) -> list[PlanChange]:
-    """Empty exactly when a baseline of `new` would say what that of `old` says."""
+    """The differences. There are none exactly when both plans give the same baseline file."""
     overall = [*_sizes(old, new), *_collectives(old, new), *_parameter_lists(old, new)]
     return [*_units(old, new), *map(PlanChange, overall)]
 
@@ -29,37 +29,32 @@ def peak_changes(old: Peak | None, new: Peak | None) -> list[PlanChange]:
         return [] if old is new else [PlanChange(f"{side} memory peak")]
     if old.workload != new.workload:
         before, after = asdict(old.workload), asdict(new.workload)
-        differing = (name for name in before if before[name] != after[name])
-        return [
-            PlanChange(f"the peak's {name} {before[name]} to {after[name]}") for name in differing
-        ]
+        differing = [key for key in before if before[key] != after[key]]
+        return [PlanChange(f"the peak's {key} {before[key]} to {after[key]}") for key in differing]
     peaks = {
         "peak memory": (old.running_bytes, new.running_bytes),
         "peak memory while loading": (old.loading_bytes, new.loading_bytes),
     }
-    # Loading matters only once it is, or becomes, what sets the peak.
-    floor = old.running_bytes
-    return [
-        PlanChange(
-            f"{name} {' to '.join(format_apart(was, now))} "
-            f"({now / max(was, 1) - 1:+.0%}; the margin is {old.margin_percent:g}%)"
-        )
-        for name, (was, now) in peaks.items()
-        if now > max(was, floor) * (1 + old.margin_percent / 100)
-    ]
+    changes = []
+    for name, (was, now) in peaks.items():
+        # A rise while loading matters only if it also exceeds the steps' peak.
+        if now > max(was, old.running_bytes) * (1 + old.margin_percent / 100):
+            growth = f"{now / max(was, 1) - 1:+.0%}; the margin is {old.margin_percent:g}%"
+            changes.append(PlanChange(f"{name} {' to '.join(format_apart(was, now))} ({growth})"))
+    return changes
 
 
 def _units(old: Plan, new: Plan) -> Iterator[PlanChange]:
     before, after = _families(old), _families(new)
     for pattern, groups in before.items():
         if pattern not in after:
-            units, home = counted(_count(groups), "unit"), _home(pattern, after)
-            fate = f"became part of {home}" if home else "went, and no unit took its place"
+            units, outer = counted(_count(groups), "unit"), _enclosing_unit(pattern, after)
+            fate = f"became part of {outer}" if outer else "went, and no unit took its place"
             yield PlanChange(f"{_names(groups)}: {units} {fate}", groups[0].name, "removed")
     for pattern, groups in after.items():
         if pattern not in before:
-            units, home = counted(_count(groups), "new unit"), _home(pattern, before)
-            text = f"{_names(groups)}: {units}" + (f", split from {home}" if home else "")
+            units, outer = counted(_count(groups), "new unit"), _enclosing_unit(pattern, before)
+            text = f"{_names(groups)}: {units}" + (f", split from {outer}" if outer else "")
             yield PlanChange(text, groups[0].name, "added")
     for pattern, groups in after.items():
         if pattern in before and before[pattern] != groups:
@@ -74,15 +69,16 @@ def _families(plan: Plan) -> Families:
     return families
 
 
-def _home(pattern: str, families: Families) -> str | None:
+def _enclosing_unit(pattern: str, families: Families) -> str | None:
     """The innermost unit that holds the modules of this pattern."""
-    members = {member: name for name in families for member in name.split(" + ")}
+    holders: dict[str, str] = {}
+    for name in families:
+        holders |= dict.fromkeys(name.split(" + "), name)  # One unit can span several modules.
     first = pattern.split(" + ")[0]
-    home = next(
-        (members[path or ROOT] for path in (first, *enclosing(first)) if (path or ROOT) in members),
-        None,
-    )
-    return "the root" if home == ROOT else home
+    for path in (first, *enclosing(first)):
+        if (holder := holders.get(path or ROOT)) is not None:
+            return "the root" if holder == ROOT else holder
+    return None
 
 
 def _family_changes(before: Sequence[UnitGroup], after: Sequence[UnitGroup]) -> Iterator[str]:
@@ -92,12 +88,14 @@ def _family_changes(before: Sequence[UnitGroup], after: Sequence[UnitGroup]) -> 
         yield f"was {_names(before)}"
     for name in _GROUP_FIELDS:
         was, now = _values(before, name), _values(after, name)
-        is_news = name != "count" or (len(after) > 1 and _count(before) == _count(after))
-        if was != now and is_news:
+        # A change in the total count was reported above; only a shift between groups is new.
+        is_unreported = name != "count" or (len(after) > 1 and _count(before) == _count(after))
+        if was != now and is_unreported:
             yield f"{'class' if name == 'kind' else name} {was} -> {now}"
 
 
 def _values(groups: Sequence[UnitGroup], name: str) -> str:
+    """One field of the groups as text: a single value if they agree, or else `a / b`."""
     values = [getattr(group, name) for group in groups]
     texts = [f"{value:,}" if isinstance(value, int) else value or "none" for value in values]
     return texts[0] if len(set(texts)) == 1 else " / ".join(texts)

@@ -24,14 +24,16 @@ def plan_from(
     collectives: Iterable[tuple[str, int]] | None,
     wrapped: Collection[str] = (),
 ) -> Plan:
-    """`collectives` are the operations of one steady step, each with its whole tensor's bytes.
+    """Builds the plan.
 
-    An operation may be named in any of torch's ways. Those that move no tensor are left out.
-    `wrapped` are the paths of FSDP's modules: a layout omits those that hold no parameter.
+    `collectives` has the name and the unsharded bytes of each collective in one steady-state step.
+    Those that move no tensor, such as barriers, are ignored. `wrapped` has the FQNs of the modules
+    that FSDP wraps, because a layout omits the units that hold no parameter.
     """
     parameters = layout.parameters.values()
     names = Folder(layout.parameters)
     ties = [" = ".join((each.name, *each.aliases)) for each in parameters if each.aliases]
+    outside = [each.name for each in parameters if not (each.unit or each.ignored)]
     return Plan(
         world_size=world_size,
         parameters=sum(each.numel for each in parameters),
@@ -39,15 +41,14 @@ def plan_from(
         tied=tuple(Folder(()).fold(ties)),
         frozen=tuple(names.fold(each.name for each in parameters if not each.trainable)),
         ignored=tuple(names.fold(each.name for each in parameters if each.ignored)),
-        outside=tuple(
-            names.fold(each.name for each in parameters if not (each.unit or each.ignored))
-        ),
+        outside=tuple(names.fold(outside)),
         collectives=None if collectives is None else _traffic(collectives),
         candidates=_candidates(layout),
     )
 
 
 def collective_kind(operation: str) -> str | None:
+    """The kind, as in "all-gather", of any of torch's names, as in `_allgather_base_`."""
     letters = "".join(filter(str.isalpha, operation))
     return next((kind for prefix, kind in _KINDS.items() if letters.startswith(prefix)), None)
 
@@ -65,16 +66,14 @@ def _traffic(collectives: Iterable[tuple[str, int]]) -> dict[str, Traffic]:
 
 
 def _unit_groups(layout: Layout, wrapped: Collection[str]) -> tuple[UnitGroup, ...]:
-    units = [
-        (
-            each.modules,
-            UnitGroup("", each.kind, 1, each.numel, _strategy(each), _precision(each, layout)),
-        )
-        for each in layout.units
-    ]
+    """Folds the units that differ only in an index, such as repeated layers, into groups."""
+    units = []  # The FQNs of each unit's modules, and a nameless group of that one unit.
+    for unit in layout.units:
+        group = UnitGroup("", unit.kind, 1, unit.numel, _strategy(unit), _precision(unit, layout))
+        units.append((unit.modules, group))
     empty = set(wrapped) - unit_paths(layout)
     units += [((path,), UnitGroup("", layout.modules[path], 1, 0, "", "")) for path in empty]
-    paths = {path for modules, _ in units for path in modules}
+    paths = unit_paths(layout) | empty
     alike: dict[tuple[UnitGroup, int], list[str]] = defaultdict(list)
     seen: Counter[str] = Counter()
     for modules, group in units:
@@ -83,15 +82,16 @@ def _unit_groups(layout: Layout, wrapped: Collection[str]) -> tuple[UnitGroup, .
         depth = sum(path in paths for path in enclosing(modules[0]))
         alike[group, depth].append(name if seen[name] == 1 else f"{name} #{seen[name]}")
     folder = Folder(layout.modules)
-    groups = [
-        replace(group, name=name, count=count, depth=depth)
-        for (group, depth), names in alike.items()
-        for name, count in folder.fold(names).items()
-    ]
+    groups = []
+    for (group, depth), names in alike.items():
+        for name, count in folder.fold(names).items():
+            groups.append(replace(group, name=name, count=count, depth=depth))
     return in_tree_order(groups)
 
 
 def in_tree_order(groups: Iterable[UnitGroup]) -> tuple[UnitGroup, ...]:
+    """The root first, and each group right before the groups inside it."""
+
     def order(group: UnitGroup) -> tuple[object, ...]:
         return group.name != ROOT, pattern_of(group.name).split("."), natural_order(group.name)
 
@@ -125,11 +125,13 @@ def short_dtypes(dtypes: Iterable[str]) -> str:
 
 
 def _candidates(layout: Layout) -> tuple[Candidate, ...]:
-    names = [name for each in layout.parameters.values() for name in (each.name, *each.aliases)]
+    """What wrapping each class that holds parameters would give, the usual choice first."""
     paths_by_class: dict[str, set[str]] = defaultdict(set)
-    for path in {path for name in names for path in enclosing(name) if path}:
-        if (kind := layout.modules.get(path)) and kind not in NEVER_CALLED:
-            paths_by_class[kind].add(path)
+    for parameter in layout.parameters.values():
+        for name in (parameter.name, *parameter.aliases):
+            for path in enclosing(name):
+                if path and (kind := layout.modules.get(path)) and kind not in NEVER_CALLED:
+                    paths_by_class[kind].add(path)
     layers = layout.layers
     found = [_candidate(kind, paths, layout, layers) for kind, paths in paths_by_class.items()]
     return tuple(sorted(found, key=lambda each: (not each.is_layer, each.largest, each.kind)))
@@ -141,6 +143,7 @@ def _candidate(kind: str, paths: set[str], layout: Layout, layers: set[str]) -> 
     for parameter in layout.parameters.values():
         owners = owners_of(parameter, paths)
         splits_tie |= len(owners) > 1
+        # A parameter that is tied across units can only belong to the root.
         sizes[owners.pop() if len(owners) == 1 else ""] += parameter.numel
     in_use = paths <= unit_paths(layout)
     is_layer = bool(paths & layers)

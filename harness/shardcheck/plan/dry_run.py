@@ -1,5 +1,6 @@
 """Runs a Scenario as one rank of any number: real FSDP, fake tensors, a fake process group."""
 
+import functools
 import gc
 import math
 import os
@@ -39,12 +40,12 @@ from shardcheck.record.inventory import Inventory
 from shardcheck.record.probes.checkpointing import force_train_mode
 from shardcheck.scenario import Loop, Scenario
 
-MAX_RANKS = 65_536
-
+_MAX_FAKE_RANKS = 65_536
 _GPUS_PER_NODE = 8
-_SMALL = 2**30
-"""The most memory that a run may have needed so far, to be repeated with real values."""
+_MAX_REAL_BYTES = 2**30
+"""A failed dry run is repeated with real values only if its peak so far was at most this."""
 _LARGEST_BATCH = 2**25
+"""While a batch is drawn, tensors of up to this many bytes are really computed."""
 _ASSUMPTIONS = {
     "choice": "Assumed that routing is balanced: each top-k or argmax{at} picks all its "
     "alternatives, such as experts, equally often.",
@@ -52,28 +53,30 @@ _ASSUMPTIONS = {
     "computed": "Assumed that the first batches are typical: what is selected{at} depends on "
     "values, which were really computed. Other data or weights can take more.",
 }
+"""The report's note for each kind of assumption that `FakeTensors` makes."""
 
 
 @dataclass(frozen=True)
 class DryRunSetup:
     scenario: Scenario
-    """At full size."""
+    """The scenario at full size, from `at_full_size`."""
     world_size: int
     workload: Workload
     timeout: float
     label: str = "dry run"
+    """The prefix of the progress messages."""
     train_mode: bool = False
     """Call `model.train()`, whatever the scenario and the workload say."""
 
 
 @dataclass(frozen=True)
-class Failure:
+class DryRunFailure:
     error: str
     traceback: str = ""
     location: Location | None = None
     needs_values: bool = False
     is_genuine: bool = False
-    """It happened with real tensors too, so it is not an effect of fake ones."""
+    """The error came with real values too, so it is not an effect of the fake tensors."""
 
     @property
     def where(self) -> str:
@@ -82,58 +85,61 @@ class Failure:
 
 @dataclass
 class DryRun:
-    """As much as was learnt before a failure."""
+    """The results of a dry run. After a failure, the fields that were not reached stay empty."""
 
     layout: Layout | None = None
     wrapped: tuple[str, ...] = ()
-    """The paths of FSDP's modules."""
+    """The FQNs of the modules that FSDP wraps."""
     ties: tuple[tuple[str, ...], ...] = ()
-    """The names of each tied parameter, before the model was wrapped."""
+    """The FQNs of each tied parameter, before the model was wrapped."""
     collectives: list[tuple[str, int]] | None = None
-    """Of the last step."""
+    """The name and the unsharded bytes of each collective in the last step."""
     memory: Memory | None = None
     loaded_bytes: int = 0
     """What the whole model takes on the GPU before it is wrapped."""
     loaded_precision: str = ""
     is_small: bool = False
+    """The run failed, and is small enough to be repeated with real values."""
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
     is_in_eval: bool = False
     inactive: tuple[str, ...] = ()
     """The modules whose checkpointing is switched on, and acts only in train mode."""
     optimizer_steps: int = 0
     batch: str | None = None
-    """What it holds, if it is one of ours."""
+    """A sentence that describes the batch, if shardcheck generated it."""
     assumptions: dict[str, str] = field(default_factory=dict)
-    failure: Failure | None = None
+    failure: DryRunFailure | None = None
 
 
-def dry_run(job: DryRunSetup) -> DryRun:
-    """A small model that cannot do without its values is run again, and gets them."""
-    require_count("ranks", job.world_size, MAX_RANKS)
+def dry_run(setup: DryRunSetup) -> DryRun:
+    """Runs the scenario in a fork. If it fails and is small, runs it again with real values."""
+    require_count("ranks", setup.world_size, _MAX_FAKE_RANKS)
 
-    def attempt(computed: bool) -> DryRun:
-        return in_fork(lambda: _FakeRank(job).run(computed), job.timeout)
+    def attempt(with_values: bool) -> DryRun:
+        return in_fork(lambda: _FakeRank(setup).run(with_values), setup.timeout)
 
     try:
-        run = attempt(computed=False)
-        return attempt(computed=True) if run.failure and run.is_small else run
+        run = attempt(with_values=False)
+        return attempt(with_values=True) if run.failure and run.is_small else run
     except ForkFailed as error:
-        return DryRun(failure=Failure(str(error)))
+        return DryRun(failure=DryRunFailure(str(error)))
 
 
 class _FakeRank:
-    def __init__(self, job: DryRunSetup) -> None:
-        self._job, self._scenario, self._workload = job, job.scenario, job.workload
+    """Rank 0 of a dry run. It monkey-patches torch irreversibly, so it must live in a fork."""
+
+    def __init__(self, setup: DryRunSetup) -> None:
+        self._setup, self._scenario, self._workload = setup, setup.scenario, setup.workload
         self._result = DryRun()
         self._accountant = Accountant()
         self._tensors = FakeTensors(
-            self._accountant.storages, self._accountant.transferred, self._note_assumption
+            self._accountant.storages, self._accountant.note_collective, self._note_assumption
         )
 
-    def run(self, computed: bool) -> DryRun:
-        _become_rank_zero(self._job.world_size, self._workload)
+    def run(self, with_values: bool) -> DryRun:
+        _become_rank_zero(self._setup.world_size, self._workload)
         result, accountant = self._result, self._accountant
-        with self._tensors, self._tensors.computing_up_to(_SMALL if computed else 0):
+        with self._tensors, self._tensors.computing_up_to(_MAX_REAL_BYTES if with_values else 0):
             try:
                 self._train()
             except BadInput:
@@ -141,28 +147,27 @@ class _FakeRank:
             except (Exception, SystemExit) as error:
                 if moved := moved_api(error):
                     raise moved from None
-                if accountant.position.step and not isinstance(error, NeedsValues):
+                if accountant.tracker.step and not isinstance(error, NeedsValues):
                     require_positions(self._unsharded, self._workload, error)
-                result.failure = _failure_of(error, computed)
-                result.is_small = accountant.highest_bytes() <= _SMALL
+                result.failure = _failure_of(error, with_values)
+                result.is_small = accountant.highest_bytes() <= _MAX_REAL_BYTES
                 return result
             result.memory = accountant.memory(self._workload)
-        last = accountant.position.step
-        result.collectives = [call[1:] for call in accountant.collectives if call[0] == last]
+        result.collectives = accountant.collectives.get(accountant.tracker.step, [])
         result.checkpointing = accountant.checkpointing.fact()
         result.optimizer_steps = accountant.optimizer_steps
-        if computed:
+        if with_values:
             self._note_assumption("computed")
         return result
 
     def _train(self) -> None:
         self._announce("building the model")
         loop = build_loop(self._scenario, rank=0, on_model=self._loaded)
-        if self._job.train_mode:
+        if self._setup.train_mode:
             force_train_mode()
         elif self._workload.eval:
             loop.model.eval()
-        loop.next_batch = self._prepared(loop.next_batch)
+        loop.next_batch = functools.partial(self._next_batch, loop.next_batch)
         inventory = Inventory({"": loop.model}, self._unsharded)
         self._result.layout = inventory.layout()
         paths = inventory.paths.items()
@@ -170,11 +175,13 @@ class _FakeRank:
         self._result.is_in_eval = not self._unsharded.training
         gc.collect()
         self._accountant.wrapped(inventory, loads_whole(self._scenario, self._workload))
+        # The second step is the first to start with optimizer state, as every later one does.
         self._take_steps(loop, 1 if self._workload.forward_only else 2)
         # FSDP settles some things, such as whether the root reshards, in its first forward.
         self._result.layout = Inventory({"": loop.model}, self._unsharded).layout()
 
     def _loaded(self, model: nn.Module) -> None:
+        """Called with the unsharded model, before the scenario wraps it."""
         self._unsharded = model
         parameters = Inventory({"": model}).layout().parameters.values()
         self._result.loaded_precision = short_dtypes(each.dtype for each in parameters)
@@ -184,35 +191,32 @@ class _FakeRank:
         self._announce("wrapping it")
 
     def _take_steps(self, loop: Loop, steps: int) -> None:
-        position = self._accountant.position
+        tracker = self._accountant.tracker
         for step in range(1, steps + 1):
             self._announce(f"step {step} of {steps}")
-            position.step, position.phase = step, "forward"
+            tracker.step, tracker.phase = step, "forward"
             take_step(self._scenario, loop)
             gc.collect()
 
-    def _prepared(self, draw: Callable[[], Any]) -> Callable[[], Any]:
-        def next_batch() -> Any:
-            with self._tensors.computing_up_to(_LARGEST_BATCH):
-                batch = draw()
-            self._result.batch = pad(batch, self._scenario, self._workload)
-            return batch
-
-        return next_batch
+    def _next_batch(self, draw: Callable[[], Any]) -> Any:
+        with self._tensors.computing_up_to(_LARGEST_BATCH):
+            batch = draw()
+        self._result.batch = pad(batch, self._scenario, self._workload)
+        return batch
 
     def _note_assumption(self, kind: str) -> None:
-        place = self._accountant.position.place()
-        if place.step and kind not in self._result.assumptions:
-            where = place.module or current_user_line()
-            self._result.assumptions[kind] = _ASSUMPTIONS[kind].format(
-                at=f" in {where}" if where else ""
-            )
+        point = self._accountant.tracker.point()
+        if point.step and kind not in self._result.assumptions:
+            where = point.module or current_user_line()
+            at = f" in {where}" if where else ""
+            self._result.assumptions[kind] = _ASSUMPTIONS[kind].format(at=at)
 
     def _announce(self, text: str) -> None:
-        announce(f"{self._job.label}: {text}")
+        announce(f"{self._setup.label}: {text}")
 
 
 def _become_rank_zero(world_size: int, workload: Workload) -> None:
+    """Makes this process look like rank 0 of a GPU cluster, with a GPU's choice of kernels."""
     per_node = math.gcd(world_size, _GPUS_PER_NODE) if world_size > _GPUS_PER_NODE else world_size
     os.environ.update(RANK="0", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(per_node))
@@ -228,14 +232,14 @@ def _become_rank_zero(world_size: int, workload: Workload) -> None:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     torch.compiler.set_stance("force_eager")
-    # A collection frees tensors, so it must come at the same moment in every run.
+    # Garbage collection frees tensors, so for a repeatable peak it runs only when we call it.
     gc.freeze()
     gc.disable()
 
 
-def _failure_of(error: BaseException, computed: bool) -> Failure:
+def _failure_of(error: BaseException, with_values: bool) -> DryRunFailure:
     text, location = describe_exception(error)
     if isinstance(error, NeedsValues):
         reason = f"{error} needs the values of a tensor that is too large to compute"
-        return Failure(reason, text, location, needs_values=True)
-    return Failure(f"{type(error).__name__}: {error}", text, location, is_genuine=computed)
+        return DryRunFailure(reason, text, location, needs_values=True)
+    return DryRunFailure(f"{type(error).__name__}: {error}", text, location, is_genuine=with_values)

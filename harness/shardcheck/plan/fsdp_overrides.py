@@ -1,32 +1,33 @@
 """Changes the arguments that a user's own code passes to FSDP, to try another policy.
 
-Each function patches this process for good.
+These monkey-patches cannot be undone, so they belong in a dry run's fork.
 """
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.fsdp import fully_sharded_data_parallel
 
 from shardcheck.parallel.fsdp import is_fsdp_module
-from shardcheck.patching import override, patch
+from shardcheck.patching import Function, override, patch
 
 _Fsdp1 = fsdp.FullyShardedDataParallel
 
 
 def compute_in(dtype: torch.dtype) -> None:
-    def shard(original: Callable[..., Any], module: Any, **options: Any) -> Any:
+    """Sets `param_dtype` in the mixed-precision policy of every unit, in FSDP1 and FSDP2."""
+
+    def shard(original: Function, module: Any, **options: Any) -> Any:
         policy = options.get("mp_policy") or fsdp.MixedPrecisionPolicy()
         options["mp_policy"] = dataclasses.replace(policy, param_dtype=dtype)
         return original(module, **options)
 
-    def construct(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def construct(original: Function, *args: Any, **kwargs: Any) -> None:
         options = inspect.signature(original).bind(*args, **kwargs).arguments
         policy = options.get("mixed_precision") or fsdp.MixedPrecision()
         options["mixed_precision"] = dataclasses.replace(policy, param_dtype=dtype)
@@ -39,7 +40,7 @@ def compute_in(dtype: torch.dtype) -> None:
 def add_units(extra: Collection[nn.Module]) -> None:
     """Each of `extra` becomes a unit, with the settings of the unit that would have held it."""
 
-    def shard(original: Callable[..., Any], module: Any, **options: Any) -> Any:
+    def shard(original: Function, module: Any, **options: Any) -> Any:
         for root in [module] if isinstance(module, nn.Module) else module:
             for _, _, child in _outermost(root, extra):
                 fsdp.fully_shard(child, **options)
@@ -49,25 +50,27 @@ def add_units(extra: Collection[nn.Module]) -> None:
         for parent, name, child in _outermost(root, extra):
             setattr(parent, name, _Fsdp1(child, **options))
 
-    def construct(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def construct(original: Function, *args: Any, **kwargs: Any) -> None:
         options = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         del options["self"]
         if options.get("auto_wrap_policy") is None:
             wrap_inside(options.pop("module"), options)
         original(*args, **kwargs)
 
-    def auto_wrap(original: Callable[..., None], root: nn.Module, *args: Any) -> None:
-        original(root, *args)  # It refuses a model that holds a unit already.
+    def auto_wrap(original: Function, root: nn.Module, *args: Any) -> None:
+        original(root, *args)  # First, as it refuses a model that already holds an FSDP module.
+        # The only dict among `_auto_wrap`'s arguments holds the root's FSDP arguments.
         wrap_inside(root, next(each for each in args if isinstance(each, dict)))
 
     _around_fully_shard(shard)
     patch(_Fsdp1, "__init__", construct)
-    patch(fully_sharded_data_parallel, "_auto_wrap", auto_wrap)
+    patch(fsdp.fully_sharded_data_parallel, "_auto_wrap", auto_wrap)
 
 
 def _outermost(
     parent: nn.Module, wanted: Collection[nn.Module]
 ) -> Iterator[tuple[nn.Module, str, nn.Module]]:
+    """The outermost `wanted` modules not yet inside a unit, each as (parent, name, module)."""
     for name, child in list(parent.named_children()):
         if is_fsdp_module(child):
             continue
@@ -77,8 +80,11 @@ def _outermost(
             yield from _outermost(child, wanted)
 
 
-def _around_fully_shard(wrapper: Callable[..., Any]) -> None:
-    """Users have imported `fully_shard` by name, so replace the body that its decorator holds."""
+def _around_fully_shard(wrapper: Function) -> None:
+    """Patches `fully_shard`, also for code that has already imported it by name.
+
+    It replaces the function that the `@contract` decorator keeps in its closure.
+    """
     decorated: Any = fsdp.fully_shard
     cell = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
     body = cell.cell_contents

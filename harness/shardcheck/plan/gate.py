@@ -1,11 +1,11 @@
-"""Holds a report's plan against a committed baseline."""
+"""Compares a report's plan and peak memory with a committed baseline, or records a new one."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from shardcheck.data.finding import Finding
-from shardcheck.data.plan import Plan, PlanChange
+from shardcheck.data.plan import PlanChange
 from shardcheck.options import Workload
 from shardcheck.plan import baseline
 from shardcheck.plan.baseline import Baseline, Peak
@@ -13,13 +13,14 @@ from shardcheck.plan.changes import peak_changes, plan_changes
 from shardcheck.report import files
 from shardcheck.report.model import Report
 
-CHECK = "baseline"
+_BASELINE_CHECK = "baseline"
 
 
 class Gate:
-    """Made before the run, so that a file that cannot be used stops it at once (`BadInput`).
+    """The `baseline` check against one file.
 
-    `accept_command` is what a failure tells the user to run.
+    Build it before the run: it reads the file at once, and raises `BadInput` if that is unusable.
+    `accept_command` is the command that a failure tells the user to run to record the baseline.
     """
 
     def __init__(
@@ -28,15 +29,17 @@ class Gate:
         self.path, self.update = Path(path), update
         self._accept = accept_command or "the same check with update=True"
         self._recorded = baseline.read(self.path)
+        self._recorded_peak = self._recorded.peak if self._recorded else None
         if update:
             files.require_writable(self.path)
 
     @property
     def workload(self) -> Workload | None:
-        """That of the recorded peak. A run that names none predicts this one, or the peak of a
-        baseline would go unchecked."""
-        peak = self._recorded and self._recorded.peak
-        return peak.workload if peak else None
+        """The workload of the recorded peak, if there is one.
+
+        A run that names no workload predicts this one, so that the peak never goes unchecked.
+        """
+        return self._recorded_peak.workload if self._recorded_peak else None
 
     def apply(self, report: Report) -> Report:
         """The report with the `baseline` check. An update writes only after a pass."""
@@ -44,46 +47,45 @@ class Gate:
             doubt = f"There is no plan to compare with {self.path}."
             return _skipped(replace(report, doubts=(*report.doubts, doubt)))
         current = Baseline(report.plan, self._peak_of(report))
-        report = replace(report, plan_changes=tuple(self._changes(report.plan, current.peak)))
+        changes: list[PlanChange] = []
+        if self._recorded:
+            changes += plan_changes(self._recorded.plan, current.plan)
+            changes += peak_changes(self._recorded.peak, current.peak)
+        report = replace(report, plan_changes=tuple(changes))
         if self.update:
             return self._record(report, current)
-        if self._recorded is None:
-            return report.with_check(CHECK, [self._missing()])
-        changes = report.plan_changes
-        return report.with_check(CHECK, [self._changed(changes)] if changes else [])
+        if self._recorded and not changes:
+            return report.with_check(_BASELINE_CHECK)
+        return report.with_check(_BASELINE_CHECK, [self._failure(changes)])
 
     def _peak_of(self, report: Report) -> Peak | None:
+        """The report's peak, with the margin that the baseline already has."""
         if (memory := report.memory) is None:
             return None
         peak = Peak(memory.workload, memory.loading.total, memory.running.total)
-        recorded = self._recorded and self._recorded.peak
+        recorded = self._recorded_peak
         return replace(peak, margin_percent=recorded.margin_percent) if recorded else peak
-
-    def _changes(self, plan: Plan, peak: Peak | None) -> list[PlanChange]:
-        if (recorded := self._recorded) is None:
-            return []
-        return [*plan_changes(recorded.plan, plan), *peak_changes(recorded.peak, peak)]
 
     def _record(self, report: Report, current: Baseline) -> Report:
         if not report.ok:
             return _skipped(_noted(report, f"{self.path} was not written: the run did not pass."))
-        if self._recorded and baseline.to_text(self._recorded) == baseline.to_text(current):
-            return _noted(report, f"{self.path} is up to date.").with_check(CHECK)
-        files.write(self.path, baseline.to_text(current))
+        if self._recorded and baseline.serialize(self._recorded) == baseline.serialize(current):
+            return _noted(report, f"{self.path} is up to date.").with_check(_BASELINE_CHECK)
+        files.write(self.path, baseline.serialize(current))
         accepted = [f"Accepted: {change.text}." for change in report.plan_changes]
-        return _noted(report, f"Wrote {self.path}.", *accepted).with_check(CHECK)
+        return _noted(report, f"Wrote {self.path}.", *accepted).with_check(_BASELINE_CHECK)
 
-    def _missing(self) -> Finding:
-        message = f"The baseline {self.path} is missing"
-        fix = f"record it, then commit it: {self._accept}"
-        return Finding(CHECK, "error", message, fix, cause="baseline-missing")
+    def _failure(self, changes: list[PlanChange]) -> Finding:
+        # A late import: `import shardcheck` imports this module, and must not load the judge.
+        from shardcheck.judge.causes.static import BASELINE_MISSING, PLAN_CHANGED
 
-    def _changed(self, changes: tuple[PlanChange, ...]) -> Finding:
-        message = "\n".join(
-            [f"The plan differs from {self.path}", *(each.text for each in changes)]
-        )
+        if self._recorded is None:
+            message = f"The baseline {self.path} is missing"
+            fix = f"record it, then commit it: {self._accept}"
+            return Finding(_BASELINE_CHECK, "error", message, fix, BASELINE_MISSING.id)
+        lines = [f"The plan differs from {self.path}", *(each.text for each in changes)]
         fix = f"if the change is meant, accept it: {self._accept}"
-        return Finding(CHECK, "error", message, fix, cause="plan-changed")
+        return Finding(_BASELINE_CHECK, "error", "\n".join(lines), fix, PLAN_CHANGED.id)
 
 
 def _noted(report: Report, *notes: str) -> Report:
@@ -91,4 +93,4 @@ def _noted(report: Report, *notes: str) -> Report:
 
 
 def _skipped(report: Report) -> Report:
-    return replace(report, checks={**report.checks, CHECK: "skipped"})
+    return replace(report, checks={**report.checks, _BASELINE_CHECK: "skipped"})

@@ -1,4 +1,4 @@
-"""The plan of a Scenario at full size. These functions run behind the warm server."""
+"""Turns a dry run into the report of `shardcheck plan`. It runs in a fork of the warm server."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,73 +16,80 @@ from shardcheck.judge.folding import fold
 from shardcheck.judge.phrases import subject
 from shardcheck.options import Options, Workload
 from shardcheck.plan.describe import plan_from
-from shardcheck.plan.dry_run import DryRun, DryRunSetup, Failure, dry_run
+from shardcheck.plan.dry_run import DryRun, DryRunFailure, DryRunSetup, dry_run
 from shardcheck.plan.workload import at_full_size
 from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
 
+_LAYOUT_CAUSES = (wrapping.not_sharded, wrapping.broken_tie, wrapping.single_unit)
+"""The causes whose rules need only a layout, and so can judge a dry run."""
+
 
 def plan_report(scenario: Scenario, options: Options, workload: Workload | None) -> Report:
-    """With a workload, the report also has the memory that it takes."""
-    job = job_for(scenario, options, workload)
-    return report_of(job, dry_run(job), options, with_memory=workload is not None)
+    """The plan at full size. With a workload, the report also has the predicted memory."""
+    setup = setup_for(scenario, options, workload)
+    return report_of(setup, dry_run(setup), options, with_memory=workload is not None)
 
 
 def add_plan(
     report: Report, scenario: Scenario, options: Options, workload: Workload | None
 ) -> Report:
     """Gives the report of a real run the plan that `shardcheck plan` would show."""
-    job = job_for(scenario, options, workload)
-    run = dry_run(job)
-    report = _with_results(report, job, run, with_memory=workload is not None)
-    # The real run has the last word on whether the scenario works.
-    return _with_gap(report, run.failure, is_doubt=workload is not None)
+    setup = setup_for(scenario, options, workload)
+    run = dry_run(setup)
+    report = _with_results(report, setup, run, with_memory=workload is not None)
+    # The real run decides whether the scenario works, so a failed dry run is never a finding.
+    if run.failure:
+        return _with_failure(report, run.failure, is_doubt=workload is not None)
+    return report
 
 
-def job_for(scenario: Scenario, options: Options, workload: Workload | None) -> DryRunSetup:
+def setup_for(scenario: Scenario, options: Options, workload: Workload | None) -> DryRunSetup:
     workload = workload or Workload(unpadded=True)
     full = at_full_size(scenario, workload)
     return DryRunSetup(full, options.world_size or full.world_size, workload, options.timeout)
 
 
-def report_of(job: DryRunSetup, run: DryRun, options: Options, with_memory: bool) -> Report:
-    title, origin = job.scenario.name or "scenario", job.scenario.origin
-    report = Report(title, DRY_RUN, (), job.world_size, strict=options.strict)
-    report = _with_results(origin.added_to(report) if origin else report, job, run, with_memory)
+def report_of(setup: DryRunSetup, run: DryRun, options: Options, with_memory: bool) -> Report:
+    """The report of a dry run by itself, with the checks that a dry run can make."""
+    title, origin = setup.scenario.name or "scenario", setup.scenario.origin
+    report = Report(title, DRY_RUN, (), setup.world_size, strict=options.strict)
+    if origin:
+        report = origin.added_to(report)
+    report = _with_results(report, setup, run, with_memory)
     if run.layout and report.plan:
         version = next((unit.settings.version for unit in run.layout.units), None)
         report = replace(report, fsdp_version=version, units=report.plan.unit_count)
-        report = report.with_check(
-            "sharded", sharding_findings(run.layout, run.ties, job.world_size)
-        )
+        findings = _sharding_findings(run.layout, run.ties, setup.world_size)
+        report = report.with_check("sharded", findings)
     if run.failure is None or report.checks.get("sharded") == "fail":
         return report
     if run.failure.is_genuine:
         return report.with_check("completes", [_crash(run.failure)])
-    # Of a plan, only the collectives can depend on values.
+    # If the run only lacked tensor values, its units are still right: just collectives are missing.
     is_doubt = with_memory or not (run.failure.needs_values and run.layout)
-    report = _with_gap(report, run.failure, is_doubt)
+    report = _with_failure(report, run.failure, is_doubt)
     return replace(report, output=run.failure.traceback) if is_doubt else report
 
 
-def _with_results(report: Report, job: DryRunSetup, run: DryRun, with_memory: bool) -> Report:
+def _with_results(report: Report, setup: DryRunSetup, run: DryRun, with_memory: bool) -> Report:
     layout = run.layout
-    plan = plan_from(layout, job.world_size, run.collectives, run.wrapped) if layout else None
-    notes = filter(None, [run.batch if with_memory else None, *run.assumptions.values()])
+    plan = plan_from(layout, setup.world_size, run.collectives, run.wrapped) if layout else None
+    notes = [run.batch] if with_memory and run.batch else []
+    notes += run.assumptions.values()
     memory = run.memory if with_memory else None
     return replace(report, plan=plan, memory=memory, notes=(*report.notes, *notes))
 
 
-def _with_gap(report: Report, failure: Failure | None, is_doubt: bool) -> Report:
-    if failure is None:
-        return report
+def _with_failure(report: Report, failure: DryRunFailure, is_doubt: bool) -> Report:
+    """Says that the dry run stopped: in a doubt, which prevents a pass, or else in a note."""
     text = f"The dry run at full size stopped{failure.where}: {failure.error}"
     if is_doubt:
         return replace(report, doubts=(*report.doubts, text))
     return replace(report, notes=(*report.notes, f"No collectives were recorded. {text}"))
 
 
-def _crash(failure: Failure) -> Finding:
+def _crash(failure: DryRunFailure) -> Finding:
     return Finding(
         "completes",
         "error",
@@ -93,23 +100,29 @@ def _crash(failure: Failure) -> Finding:
     )
 
 
-_SEEN_IN_A_LAYOUT = (wrapping.not_sharded, wrapping.broken_tie, wrapping.single_unit)
-
-
-def sharding_findings(
+def _sharding_findings(
     layout: Layout, ties: Sequence[tuple[str, ...]], world_size: int
 ) -> list[Finding]:
-    """Asks the judge, so that `plan` and `verify` agree. `ties` are those before wrapping."""
+    """Runs the judge's rules on a trace that holds only the layout, so `plan` and `verify` agree.
+
+    `ties` has the FQNs of each tied parameter before the model was wrapped.
+    """
     broken = [names for names in ties if len(layout.parameters.keys() & names) > 1]
     log = RankLog([Start(layout, {}, {}, 0), *(Untied(names, None, False) for names in broken)])
     evidence = Evidence(Trace([log] * world_size), Trace([RankLog()]), Expectations(steps=0))
-    diagnoses = [(cause, each) for cause in _SEEN_IN_A_LAYOUT for each in cause.rule(evidence)]
-    return [*fold(diagnoses, list(checks.sharded(evidence))), *_loose_parameters(layout, broken)]
+    diagnoses = []
+    for cause in _LAYOUT_CAUSES:
+        diagnoses += [(cause, diagnosis) for diagnosis in cause.rule(evidence)]
+    findings = fold(diagnoses, list(checks.sharded(evidence)))
+    return [*findings, *_parameters_in_no_unit(layout, broken)]
 
 
-def _loose_parameters(layout: Layout, broken_ties: Sequence[tuple[str, ...]]) -> Iterator[Finding]:
-    """Only a warning, since the program may average their gradients by hand."""
-    reported = {name for names in broken_ties for name in names}
+def _parameters_in_no_unit(layout: Layout, broken: list[tuple[str, ...]]) -> Iterator[Finding]:
+    """Warns of trainable parameters in no unit, other than those of the `broken` ties.
+
+    It is not an error, since the program may all-reduce their gradients by hand.
+    """
+    reported = set().union(*broken)
     parameters = (each for each in layout.parameters.values() if each.name not in reported)
     loose = tuple(each.name for each in parameters if each.trainable and not each.unit)
     if loose and layout.units:

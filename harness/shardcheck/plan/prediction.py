@@ -1,4 +1,4 @@
-"""The report of `shardcheck memory`. It is made behind the warm server."""
+"""Turns a dry run into the report of `shardcheck memory`. It runs in a fork of the warm server."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,49 +7,52 @@ from shardcheck.data.finding import Finding
 from shardcheck.data.memory import PARTS, Memory, Moment
 from shardcheck.data.quantities import format_apart, format_bytes
 from shardcheck.errors import BadInput
+from shardcheck.judge.causes.checkpointing import checkpointing_inactive
+from shardcheck.judge.causes.static import LOADED_WHOLE, OVER_LIMIT
 from shardcheck.options import Options, Workload
 from shardcheck.plan.dry_run import DryRun, dry_run
-from shardcheck.plan.planner import job_for, report_of
+from shardcheck.plan.planner import report_of, setup_for
 from shardcheck.plan.remedies import try_remedies
 from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
 
-CHECK = "memory"
-
+_MEMORY_CHECK = "memory"
 _IN_EVAL_MODE = "Checkpointing is switched on, but the model is in eval mode, where it is skipped."
 _NOTABLE_LOAD = 2**30
+"""From this many bytes, the report notes that the unsharded model is loaded on each GPU."""
 
 
 def memory_report(
     scenario: Scenario, options: Options, workload: Workload, limit: int | None
 ) -> Report:
-    job = job_for(scenario, options, workload)
-    run = dry_run(job)
+    setup = setup_for(scenario, options, workload)
+    run = dry_run(setup)
     if run.failure and run.failure.needs_values:
         raise BadInput(
             f"This model's memory depends on its data{run.failure.where}: {run.failure.error}.",
             "give that tensor a fixed shape in a Scenario, such as that of its worst case.",
         )
     if run.checkpointing.suspects:
-        in_train_mode = dry_run(replace(job, train_mode=True, label="trying train mode"))
+        # Eval mode is to blame only if these modules do checkpoint in train mode.
+        in_train_mode = dry_run(replace(setup, train_mode=True, label="trying train mode"))
         run.inactive = run.checkpointing.inactive(in_train_mode.checkpointing)
-    report = report_of(job, run, options, with_memory=True)
+    report = report_of(setup, run, options, with_memory=True)
     report = replace(report, plan=report.plan and replace(report.plan, candidates=()))
     if run.memory is None:
         return _unchecked(report)
     memory = replace(run.memory, limit_bytes=limit)
     if limit is not None and memory.needed_bytes > limit:
-        memory = replace(memory, remedies=try_remedies(job, run, limit))
+        memory = replace(memory, remedies=try_remedies(setup, run, limit))
     report = replace(report, memory=memory, notes=(*report.notes, *_notes(run)))
     if not (workload.forward_only or run.optimizer_steps):
         doubt = "No optimizer took a step, so the peak lacks its state."
         report = replace(report, doubts=(*report.doubts, doubt))
-    report = report.with_check(CHECK, _findings(run, memory))
+    report = report.with_check(_MEMORY_CHECK, _findings(run, memory))
     return _unchecked(report) if limit is None else report
 
 
 def _unchecked(report: Report) -> Report:
-    return replace(report, checks={**report.checks, CHECK: "skipped"})
+    return replace(report, checks={**report.checks, _MEMORY_CHECK: "skipped"})
 
 
 def _notes(run: DryRun) -> Iterator[str]:
@@ -63,18 +66,22 @@ def _notes(run: DryRun) -> Iterator[str]:
 
 def _findings(run: DryRun, memory: Memory) -> Iterator[Finding]:
     limit = memory.limit_bytes or memory.needed_bytes
+    inactive = checkpointing_inactive.id
     if memory.running.total > limit and run.inactive:
         message = f"{_excess(memory.running, limit)}\n{_IN_EVAL_MODE}"
-        yield Finding(CHECK, "error", message, _fix(memory), "checkpointing-inactive", run.inactive)
+        yield Finding(_MEMORY_CHECK, "error", message, _fix(memory), inactive, run.inactive)
     elif memory.running.total > limit:
-        yield Finding(CHECK, "error", _excess(memory.running, limit), _fix(memory), "over-limit")
+        message = _excess(memory.running, limit)
+        yield Finding(_MEMORY_CHECK, "error", message, _fix(memory), OVER_LIMIT.id)
     elif run.inactive:
         message = f"Nothing is recomputed\n{_IN_EVAL_MODE}"
         fix = "call model.train(); from_pretrained returns a model in eval mode."
-        yield Finding(CHECK, "warning", message, fix, "checkpointing-inactive", run.inactive)
+        yield Finding(_MEMORY_CHECK, "warning", message, fix, inactive, run.inactive)
+    # Beside a step that is over the limit, loading is reported only if it has a cause of its own.
     if memory.loading.total > limit and (run.loaded_bytes or memory.running.total <= limit):
-        cause = "loaded-whole" if run.loaded_bytes else "over-limit"
-        yield Finding(CHECK, "error", _excess(memory.loading, limit), _fix(memory), cause)
+        cause = LOADED_WHOLE if run.loaded_bytes else OVER_LIMIT
+        message = _excess(memory.loading, limit)
+        yield Finding(_MEMORY_CHECK, "error", message, _fix(memory), cause.id)
 
 
 def _excess(peak: Moment, limit: int) -> str:

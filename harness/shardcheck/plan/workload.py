@@ -16,13 +16,15 @@ from shardcheck.parallel.wrapping import layers_of
 from shardcheck.scenario import Loop, Scenario, is_resizable
 
 _POSITION_OFFSET = 2
-"""RoBERTa and its kin start counting there."""
+"""RoBERTa and similar models number their positions from 2, so they take 2 tokens fewer."""
 
 
 def at_full_size(scenario: Scenario, workload: Workload) -> Scenario:
+    """The scenario that a dry run takes: a shrunk model is replaced by the full-size one."""
     if scenario.origin and is_resizable(scenario.model):
         full = scenario.origin.full_size(workload.seq_len, workload.batch_size)
-        # Without a config, keep whatever the user has put in place of our policy or loop.
+        # Without a launch config, replace only the model and the generated batch, since the
+        # user may have replaced the scenario's wrap policy or loop.
         batch = full.batch if is_resizable(scenario.batch) else scenario.batch
         grown = replace(scenario, model=full.model, batch=batch, origin=full.origin)
         scenario = full if scenario.origin.has_config else grown
@@ -40,7 +42,10 @@ def at_full_size(scenario: Scenario, workload: Workload) -> Scenario:
 
 
 def pad(batch: Any, scenario: Scenario, workload: Workload) -> str | None:
-    """Pads a text batch of ours, as most real ones are, and says what it holds."""
+    """Gives a generated text batch a padding mask in place, as most real batches have one.
+
+    Returns a sentence that describes the batch, or None if the batch is the user's own.
+    """
     if not is_resizable(scenario.batch):
         return None
     if "input_ids" not in batch:
@@ -57,7 +62,11 @@ def pad(batch: Any, scenario: Scenario, workload: Workload) -> str | None:
 
 
 def require_positions(model: nn.Module, workload: Workload, error: BaseException) -> None:
-    """Asked after a crash, since only a model with a table of positions is bound by its length."""
+    """Raises `BadInput` if the crash `error` is explained by too long a sequence.
+
+    This cannot be checked beforehand: only models with learned position embeddings are limited
+    by `max_position_embeddings`.
+    """
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 0
     if workload.seq_len and 0 < positions < workload.seq_len + _POSITION_OFFSET:
         raise BadInput(
@@ -68,7 +77,10 @@ def require_positions(model: nn.Module, workload: Workload, error: BaseException
 
 
 def loads_whole(scenario: Scenario, workload: Workload) -> bool:
-    """accelerate leaves the model on the host, from where FSDP takes one unit at a time."""
+    """Whether the unsharded model is put on the GPU before it is wrapped.
+
+    With a launch config it is not: accelerate leaves it on the host, and FSDP moves each unit.
+    """
     if workload.load == "auto":
         return not (scenario.origin and scenario.origin.has_config)
     return workload.load == "device"
@@ -77,7 +89,7 @@ def loads_whole(scenario: Scenario, workload: Workload) -> bool:
 def with_model_changed(scenario: Scenario, change: Callable[[nn.Module], object]) -> Scenario:
     def build() -> nn.Module:
         model = scenario.model()
-        if isinstance(model, nn.Module):  # The loop explains anything else.
+        if isinstance(model, nn.Module):  # Otherwise `build_loop` reports the mistake.
             change(model)
         return model
 
@@ -85,7 +97,7 @@ def with_model_changed(scenario: Scenario, change: Callable[[nn.Module], object]
 
 
 def enable_checkpointing(model: nn.Module) -> None:
-    """By transformers' own switch where there is one, or else around each repeated layer."""
+    """Turns on activation checkpointing: by transformers' method, or else around each layer."""
     for module in model.modules():
         if getattr(module, "supports_gradient_checkpointing", False):
             old_name: Any = module.gradient_checkpointing_enable
@@ -106,6 +118,7 @@ def _forward_with_loss(loop: Loop) -> None:
 
 
 def _forward_without_labels(loop: Loop) -> None:
+    """The forward pass of inference: given labels, a transformers model would compute a loss."""
     batch = loop.next_batch()
     labels = batch.pop("labels")
     if loop.model.config.is_encoder_decoder and labels.shape == batch["input_ids"].shape:

@@ -11,12 +11,12 @@ from fixtures.plans import LAYERED, group
 from shardcheck import BadInput
 from shardcheck.data.plan import NAME_LISTS, ROOT, Plan, Traffic
 from shardcheck.options import Workload
-from shardcheck.plan.baseline import Baseline, Peak, read, to_text
+from shardcheck.plan.baseline import Baseline, Peak, read, serialize
 from shardcheck.plan.changes import plan_changes
 from shardcheck.plan.describe import in_tree_order
 
 BASELINE = Baseline(LAYERED, Peak(Workload(seq_len=512, checkpointing=True), 1000, 2000))
-TEXT = to_text(BASELINE)
+TEXT = serialize(BASELINE)
 
 few = st.integers(1, 2)
 groups = st.builds(
@@ -44,7 +44,7 @@ def path(tmp_path_factory):
 @settings(deadline=None)
 @given(plans)
 def test_a_plan_is_read_as_it_was_written(path, plan):
-    path.write_text(to_text(Baseline(plan)))
+    path.write_text(serialize(Baseline(plan)))
     assert read(path) == Baseline(plan)
 
 
@@ -52,7 +52,7 @@ def test_a_plan_is_read_as_it_was_written(path, plan):
 @given(plans, plans, st.sampled_from(["world_size", "units", "collectives", *NAME_LISTS]))
 def test_whatever_changes_the_file_is_a_change_of_plan(old, other, field):
     new = Plan(**vars(old) | {field: getattr(other, field)})
-    assert bool(plan_changes(old, new)) == (to_text(Baseline(old)) != to_text(Baseline(new)))
+    assert bool(plan_changes(old, new)) == (serialize(Baseline(old)) != serialize(Baseline(new)))
 
 
 def test_the_file_is_sorted_versioned_json():

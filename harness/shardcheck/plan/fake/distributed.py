@@ -1,11 +1,12 @@
 """A process group of any size in one process, and DTensor without its slowest part.
 
-DTensor works out the sharding of an optimizer's `foreach` operators in time quadratic in the
+DTensor propagates the sharding of an optimizer's `foreach` operators in time quadratic in the
 number of tensors: for a 7B model, longer than all the rest of a dry run. Where all operands are
 sharded alike, so is the result, and `on_local_shards` applies the operator to the shards.
 """
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
 from shardcheck.patching import override
-from shardcheck.plan.fake.shapes import Arguments, Keywords, Operator, tensors_in
+from shardcheck.plan.fake.shapes import OpCall, op_tensors
+
+_ELEMENTWISE = re.compile(r"_foreach_(add|addcdiv|addcmul|div|lerp|maximum|mul|neg|sqrt|sub)_?")
 
 
 def join_fake_group(world_size: int) -> None:
@@ -27,40 +30,41 @@ def join_fake_group(world_size: int) -> None:
 
 
 def _first_chunk(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
-    """FSDP2 makes a view of each parameter for every rank, and rank 0 reads only the first."""
+    """Replaces FSDP2's `_chunk_with_empty`, which makes a view of each parameter for every rank.
+
+    That is slow with thousands of ranks, and rank 0 reads only the first view.
+    """
     return [tensor.narrow(dim, 0, math.ceil(tensor.size(dim) / num_chunks))]
 
 
-def whole_side(args: Arguments, result: Any) -> list[Tensor]:
+def unsharded_side(args: tuple[Any, ...], result: Any) -> list[Tensor]:
     """A collective's larger side: what an all-gather fills, and what a reduce-scatter reduces."""
-    sides = (tensors_in(side) for side in (*args, result))
+    sides = (op_tensors(side) for side in (*args, result))
     return max(sides, key=lambda tensors: sum(tensor.nbytes for tensor in tensors))
 
 
-def run_without_data(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+def run_without_data(call: OpCall) -> Any:
     """Runs a c10d operator on empty tensors, for the sake of the `Work` that it returns."""
     nothing = torch.empty(0)
-    result = operator(*tree_map_only(Tensor, lambda _: nothing, args), **kwargs)
-    return (args[0], result[1]) if isinstance(result, tuple) else result
+    result = call.func(*tree_map_only(Tensor, lambda _: nothing, call.args), **call.kwargs)
+    return (call.args[0], result[1]) if isinstance(result, tuple) else result
 
 
-_ELEMENTWISE = frozenset(
-    f"_foreach_{name}{suffix}"
-    for name in ("add", "addcdiv", "addcmul", "div", "lerp", "maximum", "mul", "neg", "sqrt", "sub")
-    for suffix in ("", "_")
-)
+def on_local_shards(call: OpCall) -> Any:
+    """Runs an elementwise `foreach` operator directly on the DTensors' local shards.
 
-
-def on_local_shards(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    """NotImplemented if DTensor must work it out after all."""
-    if operator.overloadpacket.__name__ not in _ELEMENTWISE:
+    Returns NotImplemented for any other call, which leaves it to DTensor's own dispatch.
+    """
+    operator, args, kwargs = call
+    if not _ELEMENTWISE.fullmatch(operator.overloadpacket.__name__):
         return NotImplemented
-    lists = [each for each in args if isinstance(each, list) and tensors_in(each[:1])]
-    has_others = any(isinstance(each, DTensor) for each in args)
-    if has_others or not all(_are_alike(column) for column in zip(*lists, strict=True)):
+    lists = [each for each in args if isinstance(each, list) and op_tensors(each[:1])]
+    has_lone_dtensor = any(isinstance(each, DTensor) for each in args)
+    if has_lone_dtensor or not all(
+        _are_sharded_alike(column) for column in zip(*lists, strict=True)
+    ):
         return NotImplemented
-    local = [[_local(item) for item in each] if isinstance(each, list) else each for each in args]
-    shards = operator(*local, **kwargs)
+    shards = operator(*map(_local, args), **kwargs)
     if shards is None:
         return None
     return [
@@ -69,7 +73,7 @@ def on_local_shards(operator: Operator, args: Arguments, kwargs: Keywords) -> An
     ]
 
 
-def _are_alike(tensors: tuple[Any, ...]) -> bool:
+def _are_sharded_alike(tensors: tuple[Any, ...]) -> bool:
     if not all(isinstance(each, DTensor) for each in tensors):
         return not any(isinstance(each, DTensor) for each in tensors)  # A parameter in no unit.
     first = tensors[0]._spec
@@ -78,4 +82,6 @@ def _are_alike(tensors: tuple[Any, ...]) -> bool:
 
 
 def _local(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_local(item) for item in value]
     return value._local_tensor if isinstance(value, DTensor) else value

@@ -1,6 +1,7 @@
 """Makes CPU tensors take the operators that they would take on a GPU, where memory differs.
 
-Only for fake tensors: the attention below leaves out dropout. Each patch lasts for good.
+These kernels are only for a dry run, since the fused attention below leaves out dropout. The
+patches cannot be undone in this process.
 """
 
 from collections.abc import Callable
@@ -16,17 +17,20 @@ _aten = torch.ops.aten
 
 
 def fuse_attention() -> None:
-    """On a CPU, dropout or a learned bias would make attention keep its whole square matrix."""
-    _override("scaled_dot_product_attention", _attention)
+    """Makes `scaled_dot_product_attention` choose a fused kernel wherever a GPU would.
+
+    On a CPU, dropout or a learned bias makes it keep the whole attention matrix for backward.
+    """
+    _set_cpu_kernel("scaled_dot_product_attention", _attention)
 
 
 def use_gpu_defaults() -> None:
-    """Dropout keeps a mask of one byte an element, and optimizers update all tensors at once."""
-    _override("dropout", _dropout)
+    """As on a GPU, dropout saves a bool mask, and optimizers default to `foreach=True`."""
+    _set_cpu_kernel("dropout", _dropout)
     override(optimizer, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
 
 
-def _override(name: str, kernel: Callable[..., Any]) -> None:
+def _set_cpu_kernel(name: str, kernel: Callable[..., Any]) -> None:
     for key in ("AutogradCPU", "CPU"):
         override_kernel(getattr(_aten, name), key, kernel)
 

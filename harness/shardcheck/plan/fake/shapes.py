@@ -1,28 +1,29 @@
-"""Asks torch's meta kernels what an operator would return, once for each kind of call."""
+"""Describes a call to a dispatcher operator, and asks the meta kernel what it would return."""
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 Operator = Any
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
+"""An `OpOverload`, such as `aten.add.Tensor`."""
 
 aten = torch.ops.aten
 _SEQUENCES = (list, tuple)
+_VALUE_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 @dataclass(frozen=True)
-class Traits:
+class OpTraits:
+    """What an operator's schema and tags say about it."""
+
     is_view: bool
-    """It changes or makes only metadata, so the real kernel reads nothing."""
+    """The operator touches only metadata, so its real kernel reads no data."""
     is_in_place: bool
-    """It returns its first argument or nothing."""
-    is_collective: bool
+    """The operator writes into its arguments, and returns the first of them or nothing."""
     needs_values: bool
     """The shape of its result, or a Python number that it returns, may depend on values."""
     written: tuple[tuple[int, str], ...]
@@ -30,7 +31,9 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputMeta:
+    """The metadata of one tensor that an operator returns."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
@@ -39,74 +42,96 @@ class Output:
     aliased: int | None
     """The index of the input tensor whose storage it shares."""
     is_input: bool
+    """The output is that input tensor itself, as with `out=`, and not a view of it."""
 
 
 @dataclass(frozen=True)
-class Prediction:
+class MetaResult:
     result: Any
-    """The operator's result, with an `Output` for each tensor."""
-    outputs: tuple[Output, ...]
+    """The operator's result, with an `OutputMeta` for each tensor."""
+    outputs: tuple[OutputMeta, ...]
 
 
 @functools.cache
-def traits_of(operator: Operator) -> Traits:
+def traits_of(operator: Operator) -> OpTraits:
     schema, tags = operator._schema, operator.tags
-    written = tuple(
-        (position, argument.name)
-        for position, argument in enumerate(schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    )
+    written = []
+    for position, argument in enumerate(schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            written.append((position, argument.name))
     resizes = operator.overloadpacket in (aten.resize_, aten.resize_as_)
-    returns_first = len(schema.returns) == 1 and written[:1] == ((0, "self"),)
+    returns_first = len(schema.returns) == 1 and written[:1] == [(0, "self")]
     is_view = operator.is_view or torch.Tag.inplace_view in tags
-    return Traits(
+    return OpTraits(
         is_view=(is_view and not resizes) or operator.overloadpacket is aten._unsafe_view,
         is_in_place=not resizes and (returns_first or (bool(written) and not schema.returns)),
-        is_collective="c10d" in operator.namespace,
-        needs_values=bool(
-            {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*tags}
-        ),
-        written=written,
+        needs_values=not _VALUE_DEPENDENT.isdisjoint(tags),
+        written=tuple(written),
     )
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """Among an operator's arguments or results. It runs for each one, so it knows only lists."""
+def op_tensors(value: Any) -> list[Tensor]:
+    """The tensors among an operator's arguments or results.
+
+    This runs for every operator, so for speed it looks only into lists and tuples.
+    """
     found: list[Tensor] = []
     for item in value if isinstance(value, _SEQUENCES) else (value,):
         if isinstance(item, _SEQUENCES):
-            found += tensors_in(item)
+            found += op_tensors(item)
         elif isinstance(item, Tensor):
             found.append(item)
     return found
 
 
-_predictions: dict[object, Prediction] = {}
+class OpCall(NamedTuple):
+    """An operator and its arguments, as `__torch_dispatch__` receives them."""
+
+    func: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def inputs(self) -> list[Tensor]:
+        return op_tensors((self.args, tuple(self.kwargs.values())))
+
+    def written(self) -> list[Tensor]:
+        """The inputs that the call changes in place."""
+        func, args, kwargs = self
+        if func.namespace == "c10d":  # These schemas do not mark the arguments that are written.
+            return op_tensors(args[0])
+        slots = traits_of(func).written
+        return op_tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in slots])
 
 
-def predict(operator: Operator, args: Arguments, kwargs: Keywords) -> Prediction:
-    """Raises what the meta kernel raises. The layers of a model repeat, so most calls are known."""
-    key = (operator, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype())
-    if (prediction := _predictions.get(key)) is None:
-        prediction = _predictions[key] = _run_on_meta(operator, args, kwargs)
-    return prediction
+_meta_results: dict[object, MetaResult] = {}
 
 
-def _key(value: Any) -> object:
+def meta_result(call: OpCall) -> MetaResult:
+    """What the call would return. Raises whatever the meta kernel raises.
+
+    Results are cached by the inputs' metadata: a model's layers repeat, so most calls are hits.
+    """
+    arguments = _cache_key((call.args, tuple(call.kwargs.items())))
+    key = (call.func, arguments, torch.get_default_dtype())
+    if (known := _meta_results.get(key)) is None:
+        known = _meta_results[key] = _run_on_meta(call)
+    return known
+
+
+def _cache_key(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, _SEQUENCES):
-        return tuple([_key(item) for item in value])
+        return tuple([_cache_key(item) for item in value])
     return None if isinstance(value, torch.Generator) else (type(value), value)
 
 
-def _run_on_meta(operator: Operator, args: Arguments, kwargs: Keywords) -> Prediction:
-    args, kwargs = tree_map(_to_meta, (args, kwargs))
-    if any(
-        argument.name == "device" and argument.kwarg_only for argument in operator._schema.arguments
-    ):
+def _run_on_meta(call: OpCall) -> MetaResult:
+    operator = call.func
+    args, kwargs = tree_map(_to_meta, (call.args, call.kwargs))
+    if any(each.name == "device" and each.kwarg_only for each in operator._schema.arguments):
         kwargs["device"] = torch.device("meta")
-    inputs = tensors_in((args, tuple(kwargs.values())))
+    inputs = OpCall(operator, args, kwargs).inputs()
     storages = {tensor.untyped_storage()._cdata: index for index, tensor in enumerate(inputs)}
 
     def describe(value: Any) -> Any:
@@ -114,7 +139,7 @@ def _run_on_meta(operator: Operator, args: Arguments, kwargs: Keywords) -> Predi
             return value
         storage = value.untyped_storage()
         index = storages.get(storage._cdata)
-        return Output(
+        return OutputMeta(
             shape=tuple(value.shape),
             stride=value.stride(),
             offset=int(value.storage_offset()),
@@ -126,13 +151,12 @@ def _run_on_meta(operator: Operator, args: Arguments, kwargs: Keywords) -> Predi
 
     kernel = _grouped_mm if operator is aten._grouped_mm.default else operator
     result = tree_map(describe, kernel(*args, **kwargs))
-    return Prediction(
-        result, tuple(leaf for leaf in tree_leaves(result) if isinstance(leaf, Output))
-    )
+    outputs = tuple(leaf for leaf in tree_leaves(result) if isinstance(leaf, OutputMeta))
+    return MetaResult(result, outputs)
 
 
 def _grouped_mm(left: Tensor, right: Tensor, *rest: Any) -> Tensor:
-    """The meta kernel takes only bf16, though the real ones take any precision."""
+    """Replaces torch's meta kernel, which takes only bf16 though the real ones take any dtype."""
     if right.ndim == 3:
         return left.new_empty(*left.shape[:-1], right.shape[-1])
     groups = (len(rest[0]),) if left.ndim == 2 else ()

@@ -19,58 +19,63 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 
 class Values(enum.IntEnum):
-    """What a storage holds. A result is never better known than the inputs."""
+    """How far a storage's contents can be trusted. A result gets the worst of its inputs'."""
 
     COMPUTED = 0
     CHOSEN = 1
-    """It follows from indices that were made up for a top-k or an argmax."""
+    """The contents follow from indices that were made up for a top-k or an argmax."""
     GUESSED = 2
-    """It follows from a number that was made up."""
+    """The contents follow from a scalar that was made up, such as a loss."""
     UNKNOWN = 3
 
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """One storage, which this record outlives."""
+    """The record of one storage. It is kept after the storage is freed, with a size of 0."""
 
     size: int
     values: Values
     shape: tuple[int, ...]
-    """That of the tensor for which it was made."""
+    """The shape of the tensor for which the storage was allocated."""
     mapped: bool = False
-    """Its addresses are reserved and never touched."""
+    """The storage is an `mmap` whose pages are never touched, so it takes no real memory."""
     foreign: bool = False
-    """It was there before the run, as a data set is."""
+    """The dry run did not see the storage being allocated, as with a data set loaded earlier."""
     resized: bool = False
-    """It was freed or regrown in place, as FSDP does with a gathered unit."""
+    """The storage was freed or regrown in place, as FSDP does with unsharded parameters."""
     sources: tuple["Block", ...] = ()
-    """The blocks of which it is a copy."""
+    """The blocks that were concatenated, cast or padded to make this one."""
 
 
 class Storages:
-    """Calls `on_change(block, bytes)` at each allocation and release. Patches torch for good."""
+    """Keeps a `Block` for each live storage, and calls `on_change(block, bytes)` as sizes change.
+
+    It monkey-patches `UntypedStorage`, which cannot be undone in this process.
+    """
 
     def __init__(self, on_change: Callable[[Block, int], None]) -> None:
         self.real_bytes = 0
         """The memory that this process really spends on the storages."""
         self._on_change = on_change
-        self._live: dict[int, tuple[Block, weakref.ref[UntypedStorage]]] = {}
+        self._live: dict[int, Block] = {}
+        """By the address of the storage's C++ object, `_cdata`."""
+        self._finalizers: dict[int, weakref.ref[UntypedStorage]] = {}
         self._follow_resizing()
 
     def block(self, tensor: Tensor) -> Block:
         """The block behind a tensor; a foreign one if it has not been seen before."""
         storage = tensor.untyped_storage()
-        if entry := self._live.get(storage._cdata):
-            return entry[0]
+        if block := self._live.get(storage._cdata):
+            return block
         block = Block(storage.nbytes(), Values.COMPUTED, tuple(tensor.shape), foreign=True)
         return self._add(storage, block)
 
     def adopt(self, tensor: Tensor, values: Values) -> None:
         """Counts a tensor that a real kernel has just made or written."""
         storage = tensor.untyped_storage()
-        if entry := self._live.get(storage._cdata):
-            entry[0].values = max(entry[0].values, values)
-            self._set_size(entry[0], storage.nbytes())
+        if block := self._live.get(storage._cdata):
+            block.values = max(block.values, values)
+            self._set_size(block, storage.nbytes())
         else:
             self._add(storage, Block(storage.nbytes(), values, tuple(tensor.shape)))
 
@@ -85,10 +90,11 @@ class Storages:
         key = storage._cdata
 
         def release(_: object) -> None:
-            del self._live[key]
+            del self._live[key], self._finalizers[key]
             self._set_size(block, 0)
 
-        self._live[key] = block, weakref.ref(storage, release)
+        self._live[key] = block
+        self._finalizers[key] = weakref.ref(storage, release)
         self._count(block, block.size)
         return block
 
@@ -98,14 +104,16 @@ class Storages:
             self._count(block, change)
 
     def _count(self, block: Block, change: int) -> None:
-        self.real_bytes += 0 if block.mapped else change
+        if not block.mapped:
+            self.real_bytes += change
         self._on_change(block, change)
 
     def _follow_resizing(self) -> None:
+        """Counts `resize_`. A mapped storage keeps its mapping, and only reports the new size."""
         real_resize, real_nbytes = UntypedStorage.resize_, UntypedStorage.nbytes
 
         def resize(storage: Any, size: int) -> Any:
-            block = self._live.get(storage._cdata, (None,))[0]
+            block = self._live.get(storage._cdata)
             if block is None:
                 return real_resize(storage, size)
             if not block.mapped:
@@ -116,7 +124,7 @@ class Storages:
             return storage
 
         def nbytes(storage: Any) -> int:
-            block = self._live.get(storage._cdata, (None,))[0]
+            block = self._live.get(storage._cdata)
             return block.size if block and block.mapped else real_nbytes(storage)
 
         for name, method in (("resize_", resize), ("nbytes", nbytes), ("size", nbytes)):
@@ -124,6 +132,6 @@ class Storages:
 
 
 def _reserve(nbytes: int) -> UntypedStorage:
-    # Addresses of its own, since FSDP and accelerate tell storages apart by `data_ptr()`.
+    # Each storage needs its own addresses: FSDP and accelerate tell them apart by `data_ptr()`.
     pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
