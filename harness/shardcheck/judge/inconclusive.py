@@ -8,6 +8,7 @@ from shardcheck.judge.checks import is_only_warming_up
 from shardcheck.judge.endings import culprit, describe, is_scripts_own_crash
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.extras import first_parting
+from shardcheck.judge.phrases import ranks_named
 
 
 def doubt_about(evidence: Evidence) -> str | None:
@@ -40,6 +41,9 @@ def _reasons(evidence: Evidence) -> Iterator[str]:
     if reference.first(OutOfStep) or len(reference.steps) != len(fsdp.steps):
         yield "The program takes another path without FSDP, so the runs cannot be compared."
     yield from _gaps(evidence)
+    if not fsdp.finished:
+        ranks = [rank for rank, ending in enumerate(fsdp.endings) if ending.kind != "finished"]
+        yield f"The FSDP run did not finish on {ranks_named(ranks)}. Run the check again."
 
 
 def _gaps(evidence: Evidence) -> Iterator[str]:

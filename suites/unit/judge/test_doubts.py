@@ -52,10 +52,11 @@ def test_a_run_with_one_parameter_that_was_not_compared_does_not_pass():
     assert doubt(case) == "Only 5 of 6 parameters have a match in the reference."
 
 
-def test_a_run_whose_ranks_were_only_stopped_is_not_exact():
+@pytest.mark.parametrize(("rank", "named"), [(None, "ranks 0 and 1"), (1, "rank 1")])
+def test_a_run_whose_ranks_were_only_stopped_does_not_pass(rank, named):
     case = Case()
-    case.fsdp.ends("stopped")
-    assert not case.report().exact
+    case.fsdp.ends("stopped", rank)
+    assert doubt(case) == f"The FSDP run did not finish on {named}. Run the check again."
 
 
 def test_a_run_whose_every_step_was_skipped_does_not_pass():
