@@ -1,4 +1,7 @@
-"""What the probes saw. A fact is evidence; whether it is a fault is for the judge to say."""
+"""What the probes saw. A fact is evidence; whether it is a fault is for the judge to say.
+
+Parameters and buffers are named by their FQN in the unwrapped model, and modules by their path.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,10 +12,11 @@ from shardcheck.data.layout import is_within
 
 @dataclass(frozen=True)
 class Wrapped:
-    """FSDP's first application."""
+    """The first call of `fully_shard` or FullyShardedDataParallel."""
 
     location: Location | None
     random_state: int
+    """A digest of the RNG state at that call."""
     on_meta: bool
     by_accelerate: bool
 
@@ -28,13 +32,16 @@ class ShardedLate:
 
 @dataclass(frozen=True)
 class OptimizerSeen:
+    """An optimizer that took a step, and what it holds."""
+
     kind: str
     built_at: Location | None
     built_before_fsdp: bool
     settings: Mapping[str, Mapping[str, object]]
     """The hyperparameters of each of the model's parameters that it holds."""
     orphans: int
-    """How many of its tensors are not the model's and have no gradient."""
+    """How many of its tensors are not the model's and have no gradient, as after FSDP replaced
+    the parameters that it was built from."""
     loose: Mapping[str, int]
     """A digest of the gradient of each tensor that is not the model's but has one."""
 
@@ -51,17 +58,17 @@ class Unfilled:
 
 @dataclass(frozen=True)
 class Untied:
-    """Names of what was once one tensor, and is now several."""
+    """Tied parameters that were one tensor before wrapping, and are now several."""
 
     names: tuple[str, ...]
     emptied_at: Location | None
-    """Set if `to_empty` made them several."""
+    """The call of `to_empty`, if that is what untied them."""
     by_to_empty: bool
 
 
 @dataclass(frozen=True)
 class Bypassed:
-    """Parameters that were used while their unit was not gathered."""
+    """Parameters that were used while still sharded, outside the forward of their unit."""
 
     names: tuple[str, ...]
     location: Location | None
@@ -70,33 +77,43 @@ class Bypassed:
 
 @dataclass(frozen=True)
 class OutputModified:
+    """A unit returned a view, which was changed in place before backward."""
+
     module: str
     location: Location | None
 
 
 @dataclass(frozen=True)
 class Unfrozen:
+    """Parameters that were frozen at the first forward, and require a gradient from `step` on."""
+
     names: tuple[str, ...]
     step: int
 
 
 @dataclass(frozen=True)
 class Checkpointing:
-    """The outermost modules of each kind, in one training pass."""
+    """The use of activation checkpointing in one training pass. Only outermost modules are listed.
+
+    transformers, among others, silently skips checkpointing for a module in eval mode.
+    """
 
     in_eval_mode: tuple[str, ...] = ()
-    """They ran in eval mode, with an attribute that looks like a switch for checkpointing."""
+    """Modules that ran in eval mode, with an attribute that looks like a checkpointing switch."""
     checkpointed: tuple[str, ...] = ()
+    """Modules that ran inside a checkpoint."""
 
     @property
     def suspects(self) -> tuple[str, ...]:
-        return tuple(path for path in self.in_eval_mode if not self._reaches(path))
+        """The modules that seem to ask for checkpointing, and did not get it."""
+        return tuple(path for path in self.in_eval_mode if not self._covers(path))
 
     def inactive(self, in_train_mode: "Checkpointing") -> tuple[str, ...]:
         """The suspects that the same program does checkpoint when they are in train mode."""
-        return tuple(filter(in_train_mode._reaches, self.suspects))
+        return tuple(path for path in self.suspects if in_train_mode._covers(path))
 
-    def _reaches(self, module: str) -> bool:
+    def _covers(self, module: str) -> bool:
+        """Whether this module, one around it or one inside it was checkpointed."""
         return any(is_within(path, module) or is_within(module, path) for path in self.checkpointed)
 
 
@@ -110,6 +127,8 @@ class CheckpointedWithoutGradient:
 
 @dataclass(frozen=True)
 class Recomputed:
+    """Checkpointed modules whose forward ran again during backward."""
+
     modules: tuple[str, ...]
     drew_random_numbers: bool
     location: Location | None
@@ -117,7 +136,10 @@ class Recomputed:
 
 @dataclass(frozen=True)
 class LossyCast:
+    """Mixed precision rounded a buffer or a forward input that may need fp32."""
+
     source: str
+    """The buffer's FQN, or the path of the module whose input was cast."""
     is_buffer: bool
     dtype: str
     use: str | None
@@ -128,10 +150,10 @@ class LossyCast:
 
 @dataclass(frozen=True)
 class RoundedAwayUpdates:
-    """For each 16-bit parameter, its elements that have had a gradient, and those of them that
-    have never moved."""
+    """How many updates of 16-bit parameters have had no effect so far, on one rank."""
 
     counts: Mapping[str, tuple[int, int]]
+    """By FQN: the elements that have had a gradient, and how many of those have never moved."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +162,7 @@ class ParamsWithGrad:
 
     names: frozenset[str]
     uneven: frozenset[str]
-    """Those of them that, in some backward, got one on only some ranks."""
+    """The parameters that, in some backward, got a gradient on only some ranks."""
 
 
 @dataclass(frozen=True)
@@ -157,9 +179,10 @@ class OutOfStep:
 
 @dataclass(frozen=True)
 class StepCollectives:
-    """The units' collectives in one step, each with its bytes. Evaluation is left out."""
+    """FSDP's collectives in one training step. Those of evaluation are left out."""
 
     calls: tuple[tuple[str, int], ...]
+    """The kind of each collective, and its bytes."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +203,7 @@ class TokensWeighed:
 
 @dataclass(frozen=True)
 class Clipped:
-    """By `torch.nn.utils`, which knows nothing of FSDP1."""
+    """Gradients were clipped by `torch.nn.utils`, which under FSDP1 sees only the local shards."""
 
     location: Location | None
 
@@ -190,5 +213,6 @@ class BlankOptimizer:
     """An optimizer has no moments at a step that should not be its first."""
 
     was_restored: bool
-    """It follows a checkpoint of a trained model. If not, it has counted a step with no data."""
+    """If true, a trained model was loaded without the optimizer's state. If false, reading the
+    state made the optimizer take a dummy step, as `get_optimizer_state_dict` does."""
     location: Location | None

@@ -26,10 +26,12 @@ class Finding:
     message: str
     fix: str
     cause: str | None = None
+    """The id that `shardcheck explain` takes. None if the cause is not known."""
     parameters: tuple[str, ...] = ()
     step: int | None = None
     rank: int | None = None
     symptoms: tuple[str, ...] = ()
+    """One line for each failure of a check that this fault explains."""
     location: Location | None = None
     traceback: str | None = None
 

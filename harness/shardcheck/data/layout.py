@@ -1,4 +1,4 @@
-"""How a model is divided into FSDP units, as plain data. Names are the unsharded model's."""
+"""How a model is divided into FSDP units, as plain data. Names are FQNs in the unwrapped model."""
 
 import math
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 NEVER_CALLED = frozenset({"ModuleList", "ModuleDict", "ParameterList", "ParameterDict"})
+"""Containers that have no forward, so FSDP could never unshard one as a unit."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class UnitSettings:
 
 @dataclass(frozen=True)
 class Unit:
+    """The parameters that FSDP gathers together: one `fully_shard` call, or one FSDP1 wrapper."""
+
     modules: tuple[str, ...]
     """Usually one path; "" is the root."""
     kind: str
@@ -48,7 +51,7 @@ class Parameter:
     trainable: bool
     unit: str | None
     ignored: bool
-    """It lies inside a unit's module, and that unit leaves it alone."""
+    """It lies inside a unit's module, and that unit does not manage it."""
 
     @property
     def numel(self) -> int:
@@ -67,9 +70,9 @@ class Layout:
         return repeated_layers(self.modules, self.parameters)
 
 
-def is_within(name: str, module: str) -> bool:
-    """Whether `name` is the module at that path, or something inside it."""
-    return not module or name == module or name.startswith(f"{module}.")
+def is_within(name: str, *modules: str) -> bool:
+    """Whether `name` is one of the modules at these paths, or something inside one."""
+    return any(not module or name == module or name.startswith(f"{module}.") for module in modules)
 
 
 def enclosing(path: str) -> Iterator[str]:
@@ -84,10 +87,11 @@ def repeated_layers(
 ) -> set[str]:
     """The paths of a model's layers: its outermost numbered modules that hold smaller ones.
 
-    `classes` is by path, and modules of the `skipped` classes are looked into instead. If nothing
-    is numbered, the layers are the entries of a `ModuleDict` or `Sequential` that share a class.
+    `classes` has each module's class, by path. A module of a `skipped` class is no layer, though
+    its children may be. If nothing is numbered, the layers are the entries of a `ModuleDict` or
+    `Sequential` that share a class.
     """
-    composite: set[str] = set()
+    composite: set[str] = set()  # The modules that have a submodule with parameters.
     for name in parameters:
         composite.update(list(enclosing(name))[1:])
     numbered: set[str] = set()

@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Library:
+    """How to treat one third-party package. The defaults describe a package that is unknown."""
+
     package: str
     tested: tuple[str, str] | None = None
     """The oldest and the newest version whose private APIs shardcheck was run with."""
@@ -21,7 +23,7 @@ class Library:
     read_at_import: tuple[str, ...] = ()
     """Prefixes of the environment variables that it reads only once."""
     script_environment: tuple[tuple[str, str], ...] = ()
-    """Variables that a checked script gets for it."""
+    """Environment variables, as (name, value), that are set for it when a script is checked."""
     is_inert: bool = False
     """A checked script gets a stand-in that accepts every call and does nothing."""
     takes_config: bool = False

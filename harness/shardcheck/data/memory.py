@@ -20,11 +20,14 @@ PARTS: Mapping[Part, str] = {
     "logits": "logits",
     "other": "optimizer scratch",
 }
+"""What the reports call each part of the memory, in the order in which they stack them."""
 NOT_COUNTED = ("the CUDA context", "NCCL buffers", "kernel workspaces", "fragmentation")
 
 
 @dataclass(frozen=True)
 class Moment:
+    """The bytes that are allocated at one instant of a dry run."""
+
     step: int
     """From 1; 0 while the model is loaded and wrapped."""
     phase: Phase
@@ -53,6 +56,8 @@ class Moment:
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change to the set-up that saves memory, and the result of simulating it."""
+
     name: str
     change: str
     peak_bytes: int | None = None
@@ -74,11 +79,11 @@ class Remedy:
 class Memory:
     workload: Workload
     loading: Moment
-    """The highest point before the first step."""
+    """The peak before the first step."""
     running: Moment
-    """The highest point of the steps."""
+    """The peak during the steps."""
     timeline: tuple[Moment, ...] = ()
-    """A few hundred moments in order, each the highest of its stretch."""
+    """The run cut into a few hundred intervals, with the peak of each."""
     host_bytes: int = 0
     """What CPU offload keeps in host memory."""
     limit_bytes: int | None = None
@@ -86,7 +91,7 @@ class Memory:
 
     @property
     def peak(self) -> Moment:
-        """The highest point of all; when only the forward pass was asked for, of that pass."""
+        """The overall peak. If only the forward pass was asked for, loading does not count."""
         is_loading = self.loading.total > self.running.total and not self.workload.forward_only
         return self.loading if is_loading else self.running
 

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+# A whole component of a name that is a number, `*`, or ranges such as `{0-3,7}`.
 _INDEX = re.compile(r"(?<![^. ])(?:\d+|\*|\{[\d,-]+\})(?![^. ])", re.ASCII)
 
 Indices = tuple[int, ...]
@@ -17,11 +18,12 @@ def pattern_of(name: str) -> str:
 
 
 def natural_order(name: str) -> list[str]:
+    """A sort key that puts `layers.2` before `layers.10`."""
     return [piece.zfill(12) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
 
 
 class Folder:
-    """`everything` is all the names of a model, which tells when `*` is true."""
+    """Folds names. `everything` is all the model's names: `*` is used only for all the indices."""
 
     def __init__(self, everything: Iterable[str]) -> None:
         self._everything = _by_pattern(everything)
@@ -39,6 +41,7 @@ class Folder:
 
 
 def _by_pattern(names: Iterable[str]) -> dict[str, set[Indices]]:
+    """For each pattern, one row of indices for each name. A folded name is its own pattern."""
     rows: dict[str, set[Indices]] = defaultdict(set)
     for name in names:
         indices = _INDEX.findall(name)
@@ -50,7 +53,10 @@ def _by_pattern(names: Iterable[str]) -> dict[str, set[Indices]]:
 
 
 def _products(rows: Sequence[Indices]) -> Iterator[tuple[Indices, ...]]:
-    """Splits sorted rows into sets that each hold every combination of their columns' values."""
+    """Splits sorted rows of indices into Cartesian products, each given as its columns' values.
+
+    The rows (0, 0), (0, 1), (1, 0), (1, 1), (2, 0) give {0, 1} x {0, 1} and {2} x {0}.
+    """
     if not rows[0]:
         yield ()
         return
@@ -70,6 +76,7 @@ def _fill(pattern: str, columns: Sequence[Indices]) -> str:
 def _as_ranges(values: Indices) -> str:
     if len(values) == 1:
         return str(values[0])
-    steps = itertools.groupby(enumerate(values), key=lambda pair: pair[1] - pair[0])
-    runs = [[value for _, value in run] for _, run in steps]
-    return "{" + ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) + "}"
+    firsts = [value for value in values if value - 1 not in values]
+    lasts = [value for value in values if value + 1 not in values]
+    ranges = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
+    return "{" + ",".join(ranges) + "}"

@@ -20,7 +20,7 @@ class UnitGroup:
     kind: str
     count: int
     parameters: int
-    """In each unit, without those of the units inside it."""
+    """The number of elements in each unit, without those of the units nested in it."""
     strategy: str
     """Empty, like the precision, for a unit that has no parameters of its own."""
     precision: str
@@ -43,6 +43,7 @@ class Candidate:
     kind: str
     units: int
     largest: int
+    """The number of parameter elements in the largest unit."""
     is_layer: bool
     """Its modules are the model's repeated layers: the usual choice."""
     in_use: bool
@@ -65,13 +66,13 @@ class Plan:
     units: tuple[UnitGroup, ...]
     """Each group comes right before those inside it."""
     tied: tuple[str, ...] = ()
-    """Each is the names of one tensor, joined by " = "."""
+    """For each tied parameter, its names joined by " = "."""
     frozen: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
     outside: tuple[str, ...] = ()
     """The parameters in no unit, other than the ignored ones."""
     collectives: Mapping[str, Traffic] | None = None
-    """Of one step, by kind. None if no step could be recorded."""
+    """The collectives of one step, by kind. None if no step could be recorded."""
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)
 
     @property
@@ -83,10 +84,8 @@ class Plan:
         return max(self.units, key=lambda group: group.parameters, default=None)
 
     def to_dict(self) -> dict[str, Any]:
-        largest = self.largest and {
-            "name": self.largest.name,
-            "parameters": self.largest.parameters,
-        }
+        unit = self.largest
+        largest = {"name": unit.name, "parameters": unit.parameters} if unit else None
         return {**asdict(self, dict_factory=_with_lists), "largest_unit": largest}
 
 

@@ -15,7 +15,7 @@ def format_bytes(nbytes: int) -> str:
 
 
 def format_apart(first: int, second: int) -> tuple[str, str]:
-    """Two sizes, exactly if rounding would make them look equal."""
+    """Formats two sizes, in bytes if rounding would make them look equal."""
     if format_bytes(first) == format_bytes(second):
         return f"{first:,} B", f"{second:,} B"
     return format_bytes(first), format_bytes(second)
@@ -38,9 +38,10 @@ def parse_size(size: str | int) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         number, prefix, suffix = match.groups("")
         base = 1000 if suffix.lower() == "b" else 1024
-        nbytes = round(float(number) * base ** " kmgt".index(prefix.lower()))
+        power = ("", "k", "m", "g", "t").index(prefix.lower())
+        nbytes = round(float(number) * base**power)
     elif isinstance(size, str) and re.fullmatch(r"[0-9]{5,20}", size):
-        nbytes = int(size)  # A shorter one more likely lacks its unit.
+        nbytes = int(size)  # A shorter bare number, such as 80, more likely lacks its unit.
     if nbytes <= 0:
         raise BadInput(f"{size!r} is not a size.", "give a number and a unit, as in 80GiB or 80GB.")
     return nbytes

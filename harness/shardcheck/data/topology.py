@@ -17,18 +17,24 @@ class Region:
     size: tuple[int, ...]
     flat: bool = False
     order: tuple[int, ...] | None = None
-    """The dimensions as they lie in memory, if not in turn: FSDP1 flattens them so."""
+    """The dimensions in memory order, if the tensor is not contiguous (as with channels_last).
+    FSDP1 flattens a tensor in that order."""
 
     def shaped(self, flat: "NDArray[Any]", shape: tuple[int, ...]) -> "NDArray[Any]":
-        """A whole tensor in that memory, of which `of` gives a view."""
+        """Views the buffer `flat` as the unsharded tensor, with its dimensions laid out in `order`.
+
+        `of` can then return a view of that tensor, and need not copy.
+        """
         if self.order is None:
             return flat.reshape(shape)
         inverse = [self.order.index(axis) for axis in range(len(shape))]
         return flat.reshape([shape[axis] for axis in self.order]).transpose(inverse)
 
     def of(self, whole: "NDArray[Any]") -> "NDArray[Any]":
+        """This region of the unsharded tensor."""
         box = (slice(at, at + size) for at, size in zip(self.start, self.size, strict=True))
-        index: tuple[slice | EllipsisType, ...] = (*box, ...)  # A view, of a scalar too.
+        # Without the ellipsis, indexing a 0-d array would give a scalar and not a view.
+        index: tuple[slice | EllipsisType, ...] = (*box, ...)
         whole = whole.transpose(self.order) if self.order else whole
         return (whole.reshape(-1) if self.flat else whole)[index]
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Literal, TypeVar
 
 from shardcheck.data.events import Ending, RankLog
@@ -11,6 +12,7 @@ from shardcheck.data.layout import Layout
 from shardcheck.data.topology import Topology
 
 Fact = TypeVar("Fact")
+"""The class of any event in a rank's log: one of `facts.py`, `Start`, `Step` or `Comparison`."""
 Point = Literal["start", "backward", "step", "update"]
 """Where the runs are compared: the first weights, the gradients after backward and as the
 optimizer gets them, and the weights after the step."""
@@ -18,10 +20,12 @@ optimizer gets them, and the weights after the step."""
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One rank's part of a tensor. Equal regions on two ranks are replicas."""
+    """A summary of one rank's part of a tensor."""
 
     region: Hashable
+    """Which part it is. Two ranks with equal regions are replicas."""
     digest: int
+    """A checksum of all its bytes."""
     norm: float
     values: bytes
     """A few evenly spaced elements, as doubles."""
@@ -29,29 +33,36 @@ class Sample:
 
 @dataclass(frozen=True)
 class Start:
+    """One rank's model as the recorder first saw it. A rank may log several."""
+
     layout: Layout
     weights: Mapping[str, Sample]
     buffers: Mapping[str, Sample]
     random_state: int
+    """A digest of the RNG state."""
     batch: int | None = None
-    """The number of this rank's batch; by default its own."""
+    """Ranks with the same number train on the same batch. None stands for the rank's own index."""
 
 
 @dataclass(frozen=True)
 class Step:
+    """One optimizer step on one rank. The mappings are by FQN, and describe the local shards."""
+
     loss: float
     loss_noise: float
-    """The relative error that rounding alone could give it."""
+    """The relative error that rounding alone could give the loss."""
     inputs: int | None
     """A digest of what the model was called with."""
     skipped: bool
-    """By a loss scaler."""
+    """A loss scaler skipped the step."""
     reduced: Mapping[str, float]
-    """The norm of each local gradient after backward."""
+    """The norm of each gradient after backward."""
     applied: Mapping[str, float]
-    """The same, as the optimizer got it."""
+    """The norm of each gradient as the optimizer got it, after any unscaling and clipping."""
     moved: Mapping[str, float]
+    """The norm of each parameter's update."""
     weights: Mapping[str, Sample]
+    """The parameters after the step."""
     changed_buffers: frozenset[str]
 
 
@@ -61,12 +72,13 @@ class Difference:
 
     distance: float
     tolerance: float
+    """The largest distance that rounding explains."""
     size: float
-    """Of the reference's gradient, update or first weights."""
+    """The norm of the reference's gradient, update or first weights."""
     ratio: float
     """The multiple of the reference's tensor that comes closest."""
     residual: float
-    """The distance that this multiple leaves."""
+    """The distance from that multiple."""
 
     @property
     def is_noise(self) -> bool:
@@ -79,22 +91,28 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing the two runs at one point of one step."""
+
     point: Point
     step: int
     compared: int
+    """The number of tensors that were compared."""
     differences: Mapping[str, Difference] = field(default_factory=dict)
     """Only the tensors that are not identical."""
 
 
 class Trace:
+    """The logs of all the ranks of one run."""
+
     def __init__(self, ranks: Sequence[RankLog]) -> None:
         self.ranks = ranks
+        self.world_size = len(ranks)
 
     def of_rank(self, rank: int, kind: type[Fact]) -> list[Fact]:
         return [event for event in self.ranks[rank].events if isinstance(event, kind)]
 
     def each(self, kind: type[Fact]) -> Iterator[Fact]:
-        for rank in range(len(self.ranks)):
+        for rank in range(self.world_size):
             yield from self.of_rank(rank, kind)
 
     def first(self, kind: type[Fact]) -> Fact | None:
@@ -102,7 +120,7 @@ class Trace:
 
     @cached_property
     def layout(self) -> Layout:
-        """As it was at the last step: what a program wraps after that is not what it trained."""
+        """The layout at the last step. A model that is wrapped after that step was not trained."""
         for log in self.ranks:
             latest = trained = None
             for event in log.events:
@@ -116,13 +134,22 @@ class Trace:
 
     @cached_property
     def steps(self) -> list[tuple[Step, ...]]:
-        """The steps that every rank completed."""
-        by_rank = (self.of_rank(rank, Step) for rank in range(len(self.ranks)))
+        """The steps that every rank completed, each as a tuple by rank."""
+        by_rank = (self.of_rank(rank, Step) for rank in range(self.world_size))
         return list(zip(*by_rank, strict=False))
+
+    @property
+    def rank_steps(self) -> list[Step]:
+        """`steps`, flattened: every rank's record of every completed step."""
+        return list(chain.from_iterable(self.steps))
+
+    def step_in_progress(self, rank: int) -> int:
+        """The number, from 1, of the step in which a rank that did not finish ended."""
+        return len(self.of_rank(rank, Step)) + 1
 
     @cached_property
     def checkpointing(self) -> Checkpointing:
-        """Of all ranks and passes."""
+        """The `Checkpointing` facts of all ranks and passes, merged."""
         in_eval_mode: dict[str, None] = {}
         checkpointed: dict[str, None] = {}
         for fact in self.each(Checkpointing):
@@ -132,9 +159,9 @@ class Trace:
 
     @cached_property
     def topology(self) -> Topology:
-        """Without regions: they can change from step to step, so each `Sample` has its own."""
-        batches = list(range(len(self.ranks)))
-        for rank in range(len(self.ranks)):
+        """Which ranks share a batch. Regions can change between steps, so they are in `Sample`."""
+        batches = list(range(self.world_size))
+        for rank in range(self.world_size):
             for start in self.of_rank(rank, Start):
                 if start.batch is not None:
                     batches[rank] = start.batch
@@ -142,7 +169,7 @@ class Trace:
 
     @cached_property
     def losses(self) -> list[float]:
-        """The mean over the batches of each step."""
+        """The loss of each step, as the mean over the data-parallel ranks."""
         chosen = self.topology.data_parallel_ranks
         return [sum(ranks[rank].loss for rank in chosen) / len(chosen) for ranks in self.steps]
 
