@@ -1,4 +1,8 @@
-"""Every cause. Findings of equal severity are listed in the order of this table."""
+"""Every cause, by id.
+
+Findings of equal severity are listed in the order of this table: by module as below, and within a
+module in the order of definition.
+"""
 
 from shardcheck.judge.cause import Cause
 from shardcheck.judge.causes import (

@@ -1,30 +1,72 @@
-"""A cause: what `shardcheck explain` says about it, and the rule that recognises it."""
+"""What checks and rules produce: a `Symptom`, and a `Diagnosis` of a known `Cause`.
+
+[Note: Precedence between rules]
+Every rule runs on every `Evidence`, and no rule sees what another has found. Each diagnosis
+becomes a finding: nothing ranks them or drops one. So where one fault would trigger two rules, the
+rule that only sees a side effect must stay silent by itself, by testing for the other's evidence:
+
+    this rule stays silent       on the evidence of
+    unsynced-parameter           broken-tie
+    bypassed-forward             broken-tie
+    replica-init                 broken-tie, unsynced-parameter
+    sharded-init                 broken-tie, uninitialised-tensor, replica-init
+    local-clip                   broken-tie, output-modified, late-unfreeze, unsynced-parameter
+    gradient-scale               the same four, and local-clip
+    not-optimized                stale-optimizer, late-unfreeze
+    optimizer-groups             stale-optimizer
+
+A new rule may therefore need a new exclusion in an existing one. The order of `catalogue.CAUSES`
+only orders the findings, and decides which of two equally close diagnoses lists a symptom.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from shardcheck.data.finding import Finding, Location, Severity
 from shardcheck.judge.evidence import Evidence
 
-GRADIENTS = frozenset({"gradients-arrive", "gradients-match", "weights-change"})
-UPDATES = frozenset({"updates-match", "weights-change"})
-TRAINING = GRADIENTS | UPDATES | {"loss-curve", "ranks-agree", "finite"}
-EVERYTHING = TRAINING | {"completes"}
+ComparisonCheck = Literal["loss-curve", "gradients-match", "updates-match"]
+"""The checks that are a direct comparison with the reference."""
+_HealthCheck = Literal["gradients-arrive", "weights-change", "ranks-agree", "finite", "completes"]
+_FeatureCheck = Literal["sharded", "checkpointing", "precision", "resume", "joined-batch"]
+CheckName = Literal[ComparisonCheck, _HealthCheck, _FeatureCheck]
+"""Every check that the judge reports. Only a diagnosis can fail `checkpointing` or `precision`."""
+
+# The usual values of `Diagnosis.explains`.
+GRADIENTS: set[CheckName] = {"gradients-arrive", "gradients-match", "weights-change"}
+UPDATES: set[CheckName] = {"updates-match", "weights-change"}
+TRAINING: set[CheckName] = {*GRADIENTS, *UPDATES, "loss-curve", "ranks-agree", "finite"}
+TRAINING_OR_CRASH: set[CheckName] = {*TRAINING, "completes"}
+
+
+@dataclass(frozen=True)
+class Symptom(Finding):
+    """What a check saw. It becomes a finding of its own if no diagnosis explains it."""
+
+    check: CheckName
+    severity: Severity = field(default="error", kw_only=True)
+    is_consequence: bool = False
+    """It appeared after FSDP had diverged from the reference, so any error explains it."""
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    check: str
+    """One occurrence of a cause, as its rule found it in the evidence."""
+
+    check: CheckName
+    """The check that it is reported under, and that it fails if it is an error."""
     message: str
     parameters: Collection[str] = ()
-    explains: Collection[str] = ()
-    """The checks whose symptoms it accounts for."""
-    also_fails: Collection[str] = ()
+    """The FQNs of the parameters, or the paths of the modules, that are at fault."""
+    explains: Collection[CheckName] = ()
+    """The checks whose symptoms are listed under this diagnosis, and not as separate findings."""
+    also_fails: Collection[CheckName] = ()
     is_local: bool = False
-    """It accounts for them only in its own parameters."""
+    """It explains symptoms only in `parameters`. Those in other parameters are still reported."""
     severity: Severity = "error"
     fix: str = ""
-    """More precise than the cause's own."""
+    """If given, it replaces the general fix of the cause."""
     step: int | None = None
     rank: int | None = None
     location: Location | None = None
@@ -35,6 +77,8 @@ Rule = Callable[[Evidence], Iterable[Diagnosis]]
 
 @dataclass(frozen=True)
 class Cause:
+    """A known mistake: the text of `shardcheck explain`, and the rule that recognises it."""
+
     id: str
     mistake: str
     """What is wrong, and what comes of it."""
@@ -45,12 +89,5 @@ class Cause:
 
 
 def cause(id: str, *, mistake: str, evidence: str, fix: str) -> Callable[[Rule], Cause]:
+    """Turns a rule into a `Cause`. The function itself is then that object's `rule`."""
     return lambda rule: Cause(id, mistake, evidence, fix, rule)
-
-
-@dataclass(frozen=True)
-class Symptom(Finding):
-    """Something seen, before any cause is known. It becomes a finding if none accounts for it."""
-
-    is_consequence: bool = False
-    """It came after the runs had parted, so it says nothing new."""

@@ -3,42 +3,35 @@
 import math
 from collections.abc import Iterator
 
-from shardcheck.data.facts import OptimizerSeen
 from shardcheck.data.finding import Severity
 from shardcheck.judge.agreement import first_split
 from shardcheck.judge.cause import Symptom
 from shardcheck.judge.evidence import Evidence, Mismatch
 from shardcheck.judge.phrases import ranks_named, subject
 
-_LOOK_AT_GRADIENTS = "look for code that treats a shard, or its gradient, as the whole tensor."
-_LOOK_AT_UPDATES = (
-    "look for an optimizer, or code around it, that depends on a tensor's shape or norm: "
-    "under FSDP it may see only a shard."
-)
-
 
 def loss_curve(evidence: Evidence) -> Iterator[Symptom]:
     # A loss can be near zero by cancellation, so the largest sets the scale of its rounding.
-    losses = (step.loss for ranks in evidence.reference.steps for step in ranks)
-    scale = max((abs(loss) for loss in losses if math.isfinite(loss)), default=0.0)
+    losses = [abs(step.loss) for step in evidence.reference.rank_steps if math.isfinite(step.loss)]
+    scale = max(losses, default=0.0)
     for number in evidence.compared_steps:
-        theirs = evidence.reference.steps[number - 1 : number]
-        for rank, (a, b) in enumerate(
-            zip(evidence.taken[number], *theirs, strict=True) if theirs else ()
-        ):
-            both_broken = not (math.isfinite(a.loss) or math.isfinite(b.loss))
-            if not (both_broken or abs(a.loss - b.loss) <= a.loss_noise * scale):
-                yield Symptom(
-                    "loss-curve",
-                    "error",
-                    f"The loss leaves the reference's at step {number}\n"
-                    f"On rank {rank} it is {a.loss:.7g} with FSDP and {b.loss:.7g} without.",
-                    "look for code in the loss that reads a weight's shard as the whole tensor.",
-                    step=number,
-                    rank=rank,
-                    is_consequence=_follows(evidence, number + 1),
-                )
-                return
+        if number > len(evidence.reference.steps):
+            continue
+        for rank, ours in enumerate(evidence.optimizer_steps[number]):
+            theirs = evidence.reference.steps[number - 1][rank]
+            neither_is_finite = not (math.isfinite(ours.loss) or math.isfinite(theirs.loss))
+            if neither_is_finite or abs(ours.loss - theirs.loss) <= ours.loss_noise * scale:
+                continue
+            yield Symptom(
+                "loss-curve",
+                f"The loss leaves the reference's at step {number}\n"
+                f"On rank {rank} it is {ours.loss:.7g} with FSDP and {theirs.loss:.7g} without.",
+                "look for code in the loss that reads a weight's shard as the whole tensor.",
+                step=number,
+                rank=rank,
+                is_consequence=_diverged_before(evidence, number + 1),
+            )
+            return
 
 
 def gradients_arrive(evidence: Evidence) -> Iterator[Symptom]:
@@ -46,49 +39,41 @@ def gradients_arrive(evidence: Evidence) -> Iterator[Symptom]:
     if lost := tuple(name for name in evidence.layout.parameters if name in mismatched):
         yield Symptom(
             "gradients-arrive",
-            "error",
             f"{subject(lost, 'gets', 'get')} a gradient without FSDP, and none with it",
             "make sure that the last backward before each step synchronises gradients.",
             parameters=lost,
             step=next(each.step for each in evidence.mismatches if mismatched & set(each.names)),
         )
     expected = evidence.expected
-    unused = tuple(
-        name
-        for name in evidence.trainable
-        if name not in evidence.in_use
-        and not expected.is_unused(name)
+    unused = [n for n in evidence.trainable if not (n in evidence.in_use or expected.is_unused(n))]
+    if expected.is_script:
         # A script may keep a second model, such as a teacher, without freezing it.
-        and (name in evidence.held or not expected.is_script)
-    )
+        unused = [name for name in unused if name in evidence.in_optimizer]
     if unused:
         declare = "" if expected.is_script else ", or list it in the scenario's `unused`"
         yield Symptom(
             "gradients-arrive",
-            _unless_third_party(evidence),
             f"{subject(unused, 'gets', 'get')} no gradient, with or without FSDP",
             f"if that is meant, freeze it{declare}; if not, see why the loss does not use it.",
-            parameters=unused,
+            severity=_error_unless_third_party(evidence),
+            parameters=tuple(unused),
         )
 
 
 def weights_change(evidence: Evidence) -> Iterator[Symptom]:
     mismatched = evidence.mismatched("update") - evidence.moved
-    static = tuple(name for name in evidence.layout.parameters if name in mismatched)
-    if static:
+    if static := tuple(name for name in evidence.layout.parameters if name in mismatched):
         yield Symptom(
             "weights-change",
-            "error",
             f"{len(static)} of {len(evidence.trainable)} parameters never change with FSDP\n"
             f"{subject(static, 'moves', 'move')} in the reference.",
             "make sure that the optimizer holds the wrapped model's parameters.",
             parameters=static,
             step=next(each.step for each in evidence.mismatches if mismatched & set(each.names)),
         )
-    elif not (evidence.moved or evidence.never_stepped or is_only_warming_up(evidence)):
+    elif not (evidence.moved or evidence.never_stepped or evidence.is_only_warming_up):
         yield Symptom(
             "weights-change",
-            "error",
             "The model is static: no weight ever changes",
             "check the learning rate, and that the optimizer steps on the model's gradients.",
             parameters=tuple(evidence.trainable),
@@ -96,22 +81,22 @@ def weights_change(evidence: Evidence) -> Iterator[Symptom]:
         )
 
 
-def is_only_warming_up(evidence: Evidence) -> bool:
-    groups = [g for seen in evidence.fsdp.each(OptimizerSeen) for g in seen.settings.values()]
-    return len(evidence.taken) == 1 and {group.get("lr") for group in groups} == {0}
-
-
 def gradients_match(evidence: Evidence) -> Iterator[Symptom]:
-    if first := next((each for each in evidence.mismatches if each.is_of_gradients), None):
-        yield _mismatch(evidence, first, "gradient", _LOOK_AT_GRADIENTS)
+    if found := [each for each in evidence.mismatches if each.is_of_gradients]:
+        fix = "look for code that treats a shard, or its gradient, as the whole tensor."
+        yield _describe_mismatch(evidence, found[0], "gradient", fix)
 
 
 def updates_match(evidence: Evidence) -> Iterator[Symptom]:
-    if first := next((each for each in evidence.mismatches if not each.is_of_gradients), None):
-        yield _mismatch(evidence, first, "update", _LOOK_AT_UPDATES)
+    if found := [each for each in evidence.mismatches if not each.is_of_gradients]:
+        fix = (
+            "look for an optimizer, or code around it, that depends on a tensor's shape or norm: "
+            "under FSDP it may see only a shard."
+        )
+        yield _describe_mismatch(evidence, found[0], "update", fix)
 
 
-def _mismatch(evidence: Evidence, found: Mismatch, quantity: str, fix: str) -> Symptom:
+def _describe_mismatch(evidence: Evidence, found: Mismatch, quantity: str, fix: str) -> Symptom:
     name, worst = next(iter(found.differences.items()))
     when = {
         "backward": "It is wrong as soon as backward ends.",
@@ -119,8 +104,7 @@ def _mismatch(evidence: Evidence, found: Mismatch, quantity: str, fix: str) -> S
         "update": "Its gradient was right.",
     }
     return Symptom(
-        f"{quantity}s-match",
-        "error",
+        "gradients-match" if found.is_of_gradients else "updates-match",
         f"The {quantity} of {subject(found.names)} leaves the reference's at step {found.step}\n"
         f"For {name} the difference is {worst.distance:.1e} in a norm of {worst.size:.1e}; "
         f"rounding explains {worst.tolerance:.1e}.\n{when[found.point]}",
@@ -136,70 +120,61 @@ def ranks_agree(evidence: Evidence) -> Iterator[Symptom]:
         when = f"from step {split.step}" if split.step else "before the first step"
         yield Symptom(
             "ranks-agree",
-            "error",
             f"{ranks_named(split.ranks).capitalize()} disagree on {subject(split.names)} {when}",
             "look for code that changes a weight or its gradient differently on each rank.",
             parameters=split.names,
             step=split.step,
             rank=split.ranks[1],
-            is_consequence=_follows(evidence, split.step + 1),
+            is_consequence=_diverged_before(evidence, split.step + 1),
         )
 
 
 def finite(evidence: Evidence) -> Iterator[Symptom]:
-    warning = None
-    for number, ranks in evidence.taken.items():
+    """Reports the first gradient or weight that is not finite, or else the first such loss."""
+    found = list(_all_not_finite(evidence))
+    in_tensors = [symptom for symptom in found if symptom.parameters]
+    yield from (in_tensors or found)[:1]
+
+
+def _all_not_finite(evidence: Evidence) -> Iterator[Symptom]:
+    fix = "look for a batch with no targets, a rate that is too high, or fp16 with no loss scaler."
+    for number, ranks in evidence.optimizer_steps.items():
         for rank, step in enumerate(ranks):
-            weights = {name: sample.norm for name, sample in step.weights.items()}
-            for quantity, norms in (("gradient", step.applied), ("weight", weights)):
-                if names := tuple(n for n, norm in norms.items() if not math.isfinite(norm)):
-                    what = f"The {quantity} of {subject(names)}"
-                    yield _not_finite(evidence, what, "error", number, rank, names)
-                    return
-            if warning is None and not math.isfinite(step.loss):
-                # A mean over no tokens is NaN, and still gives a gradient of zero.
-                warning = _not_finite(
-                    evidence, "The loss", _unless_third_party(evidence), number, rank
-                )
-    if warning:
-        yield warning
-
-
-def _not_finite(
-    evidence: Evidence,
-    what: str,
-    severity: Severity,
-    step: int,
-    rank: int,
-    names: tuple[str, ...] = (),
-) -> Symptom:
-    return Symptom(
-        "finite",
-        severity,
-        f"{what} is not finite at step {step}, on rank {rank}",
-        "look for a batch with no targets, a rate that is too high, or fp16 with no loss scaler.",
-        parameters=names,
-        step=step,
-        rank=rank,
-        is_consequence=_follows(evidence, step),
-    )
+            gradients = tuple(n for n, norm in step.applied.items() if not math.isfinite(norm))
+            weights = tuple(n for n, each in step.weights.items() if not math.isfinite(each.norm))
+            if names := gradients or weights:
+                what = f"The {'gradient' if gradients else 'weight'} of {subject(names)}"
+            elif not math.isfinite(step.loss):
+                what = "The loss"
+            else:
+                continue
+            yield Symptom(
+                "finite",
+                f"{what} is not finite at step {number}, on rank {rank}",
+                fix,
+                # The loss alone may be harmless: a mean over no tokens is NaN, with zero gradient.
+                severity="error" if names else _error_unless_third_party(evidence),
+                parameters=names,
+                step=number,
+                rank=rank,
+                is_consequence=_diverged_before(evidence, number),
+            )
 
 
 def sharded(evidence: Evidence) -> Iterator[Symptom]:
-    """A missing unit has a cause of its own; these are units that split nothing."""
+    """Warns of units that shard nothing. A model with no unit is left to the `not-sharded` rule."""
     units = evidence.layout.units
-    whole = tuple(unit.name for unit in units if unit.settings.shards == 1)
-    if units and evidence.world_size == 1:
+    if units and evidence.fsdp.world_size == 1:
         message = "With a single rank nothing is sharded or averaged"
-        yield Symptom("sharded", "warning", message, "check with two ranks or more.")
-    elif whole and len(whole) == len(units):
+        yield Symptom("sharded", message, "check with two ranks or more.", severity="warning")
+    elif units and all(unit.settings.shards == 1 for unit in units):
         message = "Every unit is NO_SHARD, so each rank holds the whole model"
-        yield Symptom("sharded", "warning", message, "use FULL_SHARD to save memory.")
+        yield Symptom("sharded", message, "use FULL_SHARD to save memory.", severity="warning")
 
 
-def _unless_third_party(evidence: Evidence) -> Severity:
+def _error_unless_third_party(evidence: Evidence) -> Severity:
     return "warning" if evidence.expected.is_third_party else "error"
 
 
-def _follows(evidence: Evidence, step: int) -> bool:
+def _diverged_before(evidence: Evidence, step: int) -> bool:
     return evidence.divergence is not None and evidence.divergence.step < step

@@ -1,19 +1,21 @@
-"""The `completes` check: how a run ended, in plain words."""
+"""Why a run did not finish: which rank is to blame, and how to say so in plain words."""
 
 import re
 import signal
 from collections.abc import Iterator
 
-from shardcheck.data.events import Disagreement, Ending, disagreements
-from shardcheck.data.trace import Step, Trace
-from shardcheck.judge.cause import Symptom
+from shardcheck.data.events import Ending, disagreements
+from shardcheck.data.trace import Trace
+from shardcheck.judge.cause import CheckName, Symptom
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, ranks_named
 
-# When a rank dies, the others fail for want of it.
-_BLAME = ("lost", "died", "raised", "timeout", "bug", "deadlock")
+# The kinds of ending, from the likeliest root cause to the likeliest side effect. When one rank
+# dies, for example, the others raise or hang in their next collective.
+_BLAME_ORDER = ("lost", "died", "raised", "timeout", "bug", "deadlock")
 _SHARDING_CODE = re.compile(r"torch[/\\]distributed[/\\](fsdp|tensor)[/\\]")
-_SIGNALS = {
+# For each signal, what happened to the rank, and the fix.
+_SIGNALS: dict[int, tuple[str, str]] = {
     signal.SIGABRT: (
         "was aborted by native code",
         "gloo does that when ranks send different sizes; look at the collectives that it called.",
@@ -33,54 +35,37 @@ _SIGNALS = {
 }
 
 
-def completes(evidence: Evidence) -> Iterator[Symptom]:
-    if not is_scripts_own_crash(evidence):
-        yield from failures(evidence.fsdp, "completes")
-
-
 def culprit(trace: Trace) -> tuple[int, Ending] | None:
-    """The rank whose end best explains that of the run."""
-    blamed = (pair for kind in _BLAME for pair in enumerate(trace.endings) if pair[1].kind == kind)
-    return next(blamed, None)
-
-
-def stand_off(trace: Trace) -> Disagreement | None:
-    """Where the ranks made different collective calls, or wait for one that never comes."""
-    found = disagreements(trace.ranks) if not trace.finished else []
-    is_deadlock = any(ending.kind == "deadlock" for ending in trace.endings)
-    if conflict := next((each for each in found if each.is_conflict), None):
-        return conflict
-    if not (found and is_deadlock):
-        return None
-    # A rank that is missed in one group may be waiting in another.
-    waiting = {rank: call for each in found[::-1] for rank, call in each.calls.items() if call}
-    return Disagreement({rank: waiting.get(rank) for rank in range(len(trace.ranks))})
+    """The rank whose ending best explains why the run did not finish, and that ending."""
+    blamed = [(rank, end) for rank, end in enumerate(trace.endings) if end.kind in _BLAME_ORDER]
+    return min(blamed, key=lambda pair: _BLAME_ORDER.index(pair[1].kind), default=None)
 
 
 def is_scripts_own_crash(evidence: Evidence) -> bool:
-    """A script that fails before any step, and just the same without FSDP."""
-    ours, theirs = culprit(evidence.fsdp), culprit(evidence.reference)
-    if not (evidence.expected.is_script and ours and theirs) or evidence.fsdp.steps:
+    """Whether a script fails before its first step, and fails in the same way without FSDP."""
+    with_fsdp, without = culprit(evidence.fsdp), culprit(evidence.reference)
+    if not (evidence.expected.is_script and with_fsdp and without) or evidence.fsdp.steps:
         return False
-    kinds = [(ending.kind, ending.error.partition(":")[0]) for _, ending in (ours, theirs)]
-    files = re.findall(r'^ *File "(.*)", line', ours[1].traceback, re.MULTILINE)
-    # The reference keeps FSDP's shell, and with it FSDP's checks of its arguments.
-    is_fsdps = bool(files and _SHARDING_CODE.search(files[-1]))
-    return kinds[0] == kinds[1] and ours[1].kind in ("raised", "died") and not is_fsdps
+    (_, ours), (_, theirs) = with_fsdp, without
+    # The reference still calls FSDP's entry points, so FSDP rejects a bad argument in both runs.
+    files = re.findall(r'^ *File "(.*)", line', ours.traceback, re.MULTILINE)
+    if ours.kind not in ("raised", "died") or (files and _SHARDING_CODE.search(files[-1])):
+        return False
+    same_exception_type = ours.error.partition(":")[0] == theirs.error.partition(":")[0]
+    return ours.kind == theirs.kind and same_exception_type
 
 
-def failures(trace: Trace, check: str) -> Iterator[Symptom]:
+def failures(trace: Trace, check: CheckName) -> Iterator[Symptom]:
+    """A symptom of `check`, if a rank is to blame for how the run ended."""
     if (found := culprit(trace)) is None:
         return
     rank, ending = found
-    step = len(trace.of_rank(rank, Step)) + 1
     message, fix = describe(trace, rank, ending)
     yield Symptom(
         check,
-        "error",
         message,
         fix,
-        step=step,
+        step=trace.step_in_progress(rank),
         rank=rank,
         location=ending.location,
         traceback=ending.traceback or None,
@@ -91,18 +76,17 @@ def _waiting(trace: Trace) -> str:
     """A line for each collective that some of its members had not entered."""
     lines = ""
     for found in disagreements(trace.ranks):
-        entered = {rank: call for rank, call in found.calls.items() if call}
-        call = next(iter(entered.values()))
-        if absent := [rank for rank in found.calls if rank not in entered]:
+        call = next(iter(found.entered.values()))
+        if absent := [rank for rank in found.calls if rank not in found.entered]:
             lines += (
-                f"\nThe {call.operation}{at(call.location)} on {ranks_named(entered)} "
+                f"\nThe {call.operation}{at(call.location)} on {ranks_named(found.entered)} "
                 f"waits for {ranks_named(absent)}."
             )
     return lines
 
 
 def describe(trace: Trace, rank: int, ending: Ending) -> tuple[str, str]:
-    """A message and a fix."""
+    """The message and the fix for a rank's ending."""
     where = at(ending.location)
     if ending.kind == "deadlock":
         return "The ranks wait for each other", "make every rank call the same collectives."
@@ -117,10 +101,8 @@ def describe(trace: Trace, rank: int, ending: Ending) -> tuple[str, str]:
     if ending.kind == "died":
         code = ending.exit_code or 0
         how = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
-        what, fix = next(
-            (words for number, words in _SIGNALS.items() if number == -code),
-            (how, "find what ends the process before training is over."),
-        )
+        general_fix = "find what ends the process before training is over."
+        what, fix = _SIGNALS.get(-code, (how, general_fix))
         return f"Rank {rank} {what}{where}", fix
     kind, _, text = ending.error.partition(": ")
     if kind == "SystemExit":

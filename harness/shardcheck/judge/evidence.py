@@ -9,16 +9,18 @@ from functools import cached_property
 from shardcheck.data.facts import OptimizerSeen, ParamsWithGrad, Unmirrored, Untied, Wrapped
 from shardcheck.data.finding import Location
 from shardcheck.data.layout import Layout
-from shardcheck.data.topology import Topology
 from shardcheck.data.trace import Comparison, Difference, Point, Step, Trace
 
 
 @dataclass(frozen=True)
 class Expectations:
+    """What is known of the program before it runs."""
+
     steps: int
     unused: Collection[str] = ()
+    """Glob patterns of the parameters and modules that are meant to get no gradient."""
     is_third_party: bool = False
-    """A script or a stock architecture, whose author could declare nothing to us."""
+    """The program is a script or a stock architecture, so its author could not fill in `unused`."""
     is_script: bool = False
 
     def is_unused(self, name: str) -> bool:
@@ -44,7 +46,10 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Resumption:
+    """The two FSDP runs of the `resume` check."""
+
     after: int
+    """The number of steps before the checkpoint is saved."""
     until_saved: Trace
     restored: Trace | None
     """None if saving failed."""
@@ -52,60 +57,127 @@ class Resumption:
 
 @dataclass(frozen=True)
 class Evidence:
-    fsdp: Trace
+    """Two runs that were compared in lock step, and the further experiments that were made.
+
+    The reference never uses FSDP. The leader is the FSDP run in the evidence that is judged, but
+    a second run *without* FSDP in the nested `control` and `joined`. Code that may see a nested
+    one therefore reads `leader`, and all other code reads the same trace as `fsdp`.
+    """
+
+    leader: Trace
     reference: Trace
+    """Its rank 0 holds the `Comparison`s of the two runs."""
     expected: Expectations
     control: "Evidence | None" = None
-    """The reference against itself, run only when a difference has no explanation."""
+    """The reference against a copy of itself. Run only when a difference has no known cause."""
     joined: "Evidence | None" = None
-    """One process on the joined batch, against the reference."""
+    """One step without FSDP on all the ranks' batches joined into one, against the reference."""
     resumption: Resumption | None = None
     in_train_mode: Trace | None = None
-    """The FSDP run again, only when checkpointing seems to be switched on in vain."""
+    """The FSDP run again in train mode. Run only if eval mode may have disabled checkpointing."""
+
+    @property
+    def fsdp(self) -> Trace:
+        """The FSDP run. Do not read this of `control` or `joined`, which have none."""
+        return self.leader
 
     @property
     def layout(self) -> Layout:
-        return self.fsdp.layout
-
-    @property
-    def world_size(self) -> int:
-        return len(self.fsdp.ranks)
-
-    @property
-    def topology(self) -> Topology:
-        return self.fsdp.topology
+        return self.leader.layout
 
     @property
     def version(self) -> int | None:
+        """1 for FullyShardedDataParallel, 2 for `fully_shard`, None if nothing is wrapped."""
         return self.layout.units[0].settings.version if self.layout.units else None
 
+    def unit_of(self, name: str) -> str | None:
+        parameter = self.layout.parameters.get(name)
+        return parameter.unit if parameter else None
+
+    # How the two runs compared.
+
     @cached_property
-    def taken(self) -> dict[int, tuple[Step, ...]]:
-        """The FSDP run's steps by number, without those that a loss scaler skipped."""
-        steps = enumerate(self.fsdp.steps, start=1)
+    def optimizer_steps(self) -> dict[int, tuple[Step, ...]]:
+        """The leader's steps by number, from 1, without those that a loss scaler skipped."""
+        steps = enumerate(self.leader.steps, start=1)
         return {number: ranks for number, ranks in steps if not all(s.skipped for s in ranks)}
 
     @cached_property
+    def all_comparisons(self) -> list[Comparison]:
+        """Every comparison, except of the overflowed gradients of a step that was skipped."""
+        skipped = set(range(1, len(self.leader.steps) + 1)) - set(self.optimizer_steps)
+        return [
+            each
+            for each in self.reference.of_rank(0, Comparison)
+            if not (each.step in skipped and each.point in ("backward", "step"))
+        ]
+
+    @cached_property
     def comparisons(self) -> list[Comparison]:
-        """Those that say something about FSDP."""
-        if self.reference.first(Unmirrored) or self.fsdp.first(Unmirrored) or self.is_erratic:
+        """The comparisons in which a difference can be blamed on FSDP."""
+        if self.unmirrored or self.is_unrepeatable:
             return []
-        until = self.other_inputs_from or math.inf
+        until = self.inputs_differ_at or math.inf
         return [each for each in self.all_comparisons if each.step < until]
+
+    @property
+    def unmirrored(self) -> Unmirrored | None:
+        return self.leader.first(Unmirrored) or self.reference.first(Unmirrored)
+
+    @property
+    def is_unrepeatable(self) -> bool:
+        """Two runs without FSDP differ too."""
+        return self.control is not None and bool(self.control.mismatches)
+
+    @cached_property
+    def inputs_differ_at(self) -> int | None:
+        """The step of the first mismatch, if the two runs were given different inputs in it."""
+        mismatches = self._mismatches_in(self.all_comparisons)
+        step = mismatches[0].step if mismatches else 0
+        if not 0 < step <= min(len(self.leader.steps), len(self.reference.steps)):
+            return None
+        pairs = zip(self.leader.steps[step - 1], self.reference.steps[step - 1], strict=True)
+        return step if any(ours.inputs != theirs.inputs for ours, theirs in pairs) else None
 
     @cached_property
     def compared_steps(self) -> list[int]:
+        """The numbers of the optimizer steps whose updates were compared."""
         updates = (each for each in self.comparisons if each.point == "update" and each.compared)
-        return [each.step for each in updates if each.step in self.taken]
+        return [each.step for each in updates if each.step in self.optimizer_steps]
+
+    def judged_differences(self, comparison: Comparison) -> Mapping[str, Difference]:
+        """The differences that count against the run if they are larger than rounding."""
+        if comparison.point == "start":
+            # Random initialisation may rightly differ. The `sharded-init` rule judges it.
+            return {}
+        if comparison.point == "backward":
+            # The program may yet all-reduce the gradient of a parameter outside the units.
+            return {name: d for name, d in comparison.differences.items() if self.unit_of(name)}
+        return comparison.differences
 
     @cached_property
     def mismatches(self) -> list[Mismatch]:
         return self._mismatches_in(self.comparisons)
 
+    def _mismatches_in(self, comparisons: Iterable[Comparison]) -> list[Mismatch]:
+        mismatches = []
+        for each in comparisons:
+            found = self.judged_differences(each)
+            if names := [name for name in found if not found[name].is_noise]:
+                names.sort(key=lambda name: -found[name].in_tolerances)
+                mismatches.append(Mismatch(each.point, each.step, {n: found[n] for n in names}))
+        return mismatches
+
     @property
     def divergence(self) -> Mismatch | None:
         """The first mismatch. Later ones may merely follow from it."""
         return self.mismatches[0] if self.mismatches else None
+
+    def mismatched(self, *points: Point) -> set[str]:
+        """The FQNs that mismatch at one of these points, in any step."""
+        return set().union(*(each.names for each in self.mismatches if each.point in points))
+
+    # What happened in the FSDP run.
 
     @property
     def wrapped_at(self) -> Location | None:
@@ -119,54 +191,18 @@ class Evidence:
         return self.expected.is_script and not (self.fsdp.first(OptimizerSeen) or self.moved)
 
     @property
+    def is_only_warming_up(self) -> bool:
+        """The only step had a learning rate of 0, as the first step of a warm-up has."""
+        rates: set[object] = set()
+        for seen in self.fsdp.each(OptimizerSeen):
+            rates.update(group.get("lr") for group in seen.settings.values())
+        return len(self.optimizer_steps) == 1 and rates == {0}
+
+    @property
     def went_wrong(self) -> bool:
         return bool(self.mismatches) or not self.fsdp.finished
 
-    @property
-    def is_erratic(self) -> bool:
-        """Two runs without FSDP differ too."""
-        return self.control is not None and bool(self.control.mismatches)
-
-    @cached_property
-    def other_inputs_from(self) -> int | None:
-        """The step at which the runs parted, if by then they had been given different data."""
-        mismatches = self._mismatches_in(self.all_comparisons)
-        until = mismatches[0].step if mismatches else 0
-        pairs = list(zip(self.fsdp.steps, self.reference.steps, strict=False))
-        ours, theirs = pairs[until - 1] if 0 < until <= len(pairs) else ((), ())
-        differ = any(a.inputs != b.inputs for a, b in zip(ours, theirs, strict=True))
-        return until if differ else None
-
-    @cached_property
-    def all_comparisons(self) -> list[Comparison]:
-        skipped = set(range(1, len(self.fsdp.steps) + 1)) - set(self.taken)
-        return [
-            each
-            for each in self.reference.of_rank(0, Comparison)
-            if not (each.step in skipped and each.point in ("backward", "step"))
-        ]
-
-    def counted(self, comparison: Comparison) -> dict[str, Difference]:
-        """A parameter outside the units may still be averaged by hand, after backward."""
-        if comparison.point == "start":
-            return {}
-        found = comparison.differences.items()
-        return {n: d for n, d in found if comparison.point != "backward" or self.unit_of(n)}
-
-    def _mismatches_in(self, comparisons: Iterable[Comparison]) -> list[Mismatch]:
-        mismatches = []
-        for each in comparisons:
-            if real := [pair for pair in self.counted(each).items() if not pair[1].is_noise]:
-                real.sort(key=lambda pair: -pair[1].in_tolerances)
-                mismatches.append(Mismatch(each.point, each.step, dict(real)))
-        return mismatches
-
-    def mismatched(self, *points: Point) -> set[str]:
-        return {name for each in self.mismatches if each.point in points for name in each.names}
-
-    def unit_of(self, name: str) -> str | None:
-        parameter = self.layout.parameters.get(name)
-        return parameter.unit if parameter else None
+    # Sets of parameters, by FQN.
 
     @cached_property
     def trainable(self) -> list[str]:
@@ -174,33 +210,37 @@ class Evidence:
 
     @cached_property
     def with_gradient(self) -> set[str]:
-        """In the FSDP run. Zeros do not count: FSDP1 fills them in for unused parameters."""
-        steps = (step for ranks in self.fsdp.steps for step in ranks)
-        norms = (pair for step in steps for pair in (*step.reduced.items(), *step.applied.items()))
-        return {name for name, norm in norms if norm}
+        """Non-zero in the FSDP run, since FSDP1 gives unused parameters a gradient of zeros."""
+        steps = self.fsdp.rank_steps
+        return _non_zero(step.reduced for step in steps) | _non_zero(step.applied for step in steps)
 
     @cached_property
     def in_use(self) -> set[str]:
         """The parameters that backward reaches, with or without FSDP."""
-        reached = self.with_gradient.union(
-            *(each.names for each in self.reference.each(ParamsWithGrad))
-        )
+        reached = [fact.names for fact in self.reference.each(ParamsWithGrad)]
         if len(self.reference.steps) < len(self.fsdp.steps):
-            # With no reference to ask, a zero may be a true gradient.
-            reached.update(*(step.reduced for ranks in self.fsdp.steps for step in ranks))
-        return reached
+            # The reference ended early and cannot tell, so a gradient of zeros counts as well.
+            reached += [frozenset(step.reduced) for step in self.fsdp.rank_steps]
+        return self.with_gradient.union(*reached)
 
     @cached_property
     def moved(self) -> set[str]:
-        steps = (step for ranks in self.fsdp.steps for step in ranks)
-        return {name for step in steps for name, distance in step.moved.items() if distance}
+        """The parameters that some step of the FSDP run changed."""
+        return _non_zero(step.moved for step in self.fsdp.rank_steps)
 
     @cached_property
     def untied(self) -> set[str]:
-        """What is left of a broken tie can look like any other fault."""
-        return {name for fact in self.fsdp.each(Untied) for name in fact.names}
+        """The halves of broken ties. They can look like any other fault, so rules skip them."""
+        return set().union(*(fact.names for fact in self.fsdp.each(Untied)))
 
     @cached_property
-    def held(self) -> set[str]:
-        """By some optimizer of the FSDP run."""
-        return {name for seen in self.fsdp.each(OptimizerSeen) for name in seen.settings}
+    def in_optimizer(self) -> set[str]:
+        """The parameters that some optimizer of the FSDP run holds."""
+        return set().union(*(seen.settings for seen in self.fsdp.each(OptimizerSeen)))
+
+
+def _non_zero(norms_by_step: Iterable[Mapping[str, float]]) -> set[str]:
+    names: set[str] = set()
+    for norms in norms_by_step:
+        names.update(name for name, norm in norms.items() if norm)
+    return names

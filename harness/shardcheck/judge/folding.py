@@ -1,4 +1,4 @@
-"""One finding for each cause, with its symptoms under it."""
+"""Turns diagnoses and symptoms into findings, so that one fault is reported once."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -8,11 +8,13 @@ from shardcheck.judge.cause import Cause, Diagnosis, Symptom
 
 
 @dataclass
-class _Case:
+class _Draft:
+    """A finding that can still take symptoms. With no diagnosis, it began as a symptom itself."""
+
     finding: Finding
     diagnosis: Diagnosis | None = None
 
-    def accounts_for(self, symptom: Symptom) -> bool:
+    def explains(self, symptom: Symptom) -> bool:
         if self.diagnosis:
             return symptom.check in self.diagnosis.explains
         return symptom.severity == "error" and self.overlap(symptom) > 0
@@ -20,9 +22,11 @@ class _Case:
     def overlap(self, symptom: Symptom) -> int:
         return len(set(symptom.parameters) & set(self.finding.parameters))
 
-    def leaves(self, names: Iterable[str]) -> list[str]:
-        is_local = self.diagnosis is not None and self.diagnosis.is_local
-        return [name for name in names if is_local and name not in self.finding.parameters]
+    def unexplained(self, names: Iterable[str]) -> list[str]:
+        """Which of a symptom's parameters still need an explanation after this one."""
+        if self.diagnosis and self.diagnosis.is_local:
+            return [name for name in names if name not in self.finding.parameters]
+        return []
 
     def add(self, symptom: Symptom) -> None:
         found = self.finding
@@ -38,22 +42,27 @@ class _Case:
 def fold(
     diagnoses: Iterable[tuple[Cause, Diagnosis]], symptoms: Sequence[Symptom]
 ) -> list[Finding]:
-    """Errors first. A symptom that no cause accounts for stands by itself, with no guess."""
-    cases = [_Case(_finding(cause, diagnosis), diagnosis) for cause, diagnosis in diagnoses]
+    """One finding for each diagnosis, and for each symptom that nothing explains. Errors first.
+
+    A symptom is listed under the error that explains it and shares most parameters with it.
+    Warnings take no symptoms, since an error would be hidden under them.
+    """
+    drafts = [_Draft(_finding(cause, diagnosis), diagnosis) for cause, diagnosis in diagnoses]
+    # The earliest symptom comes first, so that it heads the finding if no cause is known.
     for symptom in sorted(symptoms, key=lambda each: (each.is_consequence, each.step or 0)):
-        errors = [case for case in cases if case.finding.severity == "error"]
-        owners = [case for case in errors if case.accounts_for(symptom)]
-        left = list(symptom.parameters)
-        for case in owners:
-            left = case.leaves(left)
+        errors = [draft for draft in drafts if draft.finding.severity == "error"]
+        owners = [draft for draft in errors if draft.explains(symptom)]
+        unexplained = list(symptom.parameters)
+        for draft in owners:
+            unexplained = draft.unexplained(unexplained)
         if symptom.is_consequence and errors:
-            owners, left = owners or errors, []
-        if owners and not left:
-            max(owners, key=lambda case: case.overlap(symptom)).add(symptom)
+            owners, unexplained = owners or errors, []
+        if owners and not unexplained:
+            max(owners, key=lambda draft: draft.overlap(symptom)).add(symptom)
         else:
             plain = {field.name: getattr(symptom, field.name) for field in fields(Finding)}
-            cases.append(_Case(replace(Finding(**plain), parameters=tuple(left))))
-    return sorted((case.finding for case in cases), key=lambda found: found.severity != "error")
+            drafts.append(_Draft(replace(Finding(**plain), parameters=tuple(unexplained))))
+    return sorted((draft.finding for draft in drafts), key=lambda found: found.severity != "error")
 
 
 def _finding(cause: Cause, diagnosis: Diagnosis) -> Finding:
@@ -63,7 +72,7 @@ def _finding(cause: Cause, diagnosis: Diagnosis) -> Finding:
         diagnosis.message,
         diagnosis.fix or cause.fix,
         cause.id,
-        tuple(filter(None, diagnosis.parameters)),  # The root has no name.
+        tuple(filter(None, diagnosis.parameters)),  # The root module's path is "".
         diagnosis.step,
         diagnosis.rank,
         location=diagnosis.location,

@@ -2,38 +2,33 @@
 
 from collections.abc import Iterator
 
-from shardcheck.data.facts import OutOfStep, Unmirrored
+from shardcheck.data.facts import OutOfStep
 from shardcheck.data.trace import Trace
-from shardcheck.judge.checks import is_only_warming_up
 from shardcheck.judge.endings import culprit, describe, is_scripts_own_crash
 from shardcheck.judge.evidence import Evidence
-from shardcheck.judge.extras import first_parting
 from shardcheck.judge.phrases import ranks_named
+from shardcheck.judge.resume import differs_before_saving
 
 
-def doubt_about(evidence: Evidence) -> str | None:
-    """The reason nearest to the root of the matter."""
-    return next(_reasons(evidence), None)
-
-
-def _reasons(evidence: Evidence) -> Iterator[str]:
+def doubts_about(evidence: Evidence) -> Iterator[str]:
+    """The reasons not to pass. Only the first is reported, since the rest often follow from it."""
     fsdp, reference = evidence.fsdp, evidence.reference
     if is_scripts_own_crash(evidence):
         yield f"The script fails before its first step, also without FSDP. {_ending_of(fsdp)}"
-    if unmirrored := fsdp.first(Unmirrored) or reference.first(Unmirrored):
+    if unmirrored := evidence.unmirrored:
         yield f"There is no reference to compare with: {unmirrored.reason}."
     if culprit(reference) and not culprit(fsdp):
         yield f"The reference run, without FSDP, failed. {_ending_of(reference)}"
-    if not fsdp.steps or (evidence.never_stepped and evidence.taken):
+    if not fsdp.steps or (evidence.never_stepped and evidence.optimizer_steps):
         yield "The program ended before any optimizer step that followed a backward pass."
-    if not evidence.taken:
+    if not evidence.optimizer_steps:
         yield f"The loss scaler skipped all {len(fsdp.steps)} steps. Run more, or lower its scale."
-    if step := evidence.other_inputs_from:
+    if step := evidence.inputs_differ_at:
         yield (
             f"The two runs saw different inputs at step {step}. "
             "Draw the data from a seeded source, not from the clock or the system's entropy."
         )
-    if evidence.is_erratic:
+    if evidence.is_unrepeatable:
         yield (
             "Two runs without FSDP differ too, so the program is not repeatable. Seed it. "
             "On GPUs, a kernel that is not deterministic does the same: try --device cpu."
@@ -47,18 +42,19 @@ def _reasons(evidence: Evidence) -> Iterator[str]:
 
 
 def _gaps(evidence: Evidence) -> Iterator[str]:
-    if missed := set(evidence.taken) - set(evidence.compared_steps):
+    """What went untested, although the runs could be compared."""
+    if missed := set(evidence.optimizer_steps) - set(evidence.compared_steps):
         yield f"Step {min(missed)} was not compared with the reference."
     updates = [each for each in evidence.comparisons if each.point == "update"]
     wanted = sum(parameter.numel > 0 for parameter in evidence.layout.parameters.values())
     if updates and updates[-1].compared < wanted:
         yield f"Only {updates[-1].compared} of {wanted} parameters have a match in the reference."
-    if is_only_warming_up(evidence):
+    if evidence.is_only_warming_up:
         yield "The only step had a learning rate of 0. Run more steps."
     if evidence.joined and "step" not in {each.point for each in evidence.joined.all_comparisons}:
         yield "The step on the joined batch could not be compared."
     if (resumption := evidence.resumption) and resumption.restored:
-        if first_parting(evidence.fsdp.steps, resumption.until_saved.steps):
+        if differs_before_saving(evidence.fsdp, resumption):
             yield "The run that was saved had already left the unbroken one. Seed the program."
         if not resumption.restored.steps:
             yield "The restored run took no step."

@@ -6,7 +6,7 @@ from shardcheck.data.finding import Location
 
 
 def subject(names: Collection[str], singular: str = "", plural: str = "") -> str:
-    """`a is`, `a and b are`, `a and 20 more are`."""
+    """Names as a subject, with the verb that fits: `a is`, `a and b are`, `a and 20 more are`."""
     first, *others = (name or "the root" for name in names)
     if not others:
         return f"{first} {singular}".rstrip()
@@ -20,7 +20,8 @@ def listed(items: Iterable[object]) -> str:
 
 
 def ranks_named(ranks: Collection[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {listed(ranks)}"
 
 
 def at(location: Location | None) -> str:

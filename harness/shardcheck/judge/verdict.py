@@ -1,38 +1,38 @@
-"""From evidence to a report."""
+"""Runs the checks and the rules on the evidence, and fills in the report."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import get_args
 
 from shardcheck.data.facts import Note
 from shardcheck.data.trace import Trace
-from shardcheck.judge import checks, endings, extras
+from shardcheck.judge import checks, endings
 from shardcheck.judge.catalogue import CAUSES
-from shardcheck.judge.cause import Symptom
+from shardcheck.judge.cause import CheckName, ComparisonCheck, Symptom
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.folding import fold
-from shardcheck.judge.inconclusive import doubt_about
+from shardcheck.judge.inconclusive import doubts_about
+from shardcheck.judge.joined_batch import joined_batch
+from shardcheck.judge.resume import resume
 from shardcheck.report.model import Outcome, Report
-
-Check = Callable[[Evidence], Iterable[Symptom]]
-
-_COMPARISONS = ("loss-curve", "gradients-match", "updates-match")
 
 
 def judge(evidence: Evidence, blank: Report) -> Report:
-    """`blank` says what was run, and where."""
-    applicable = _applicable_checks(evidence)
-    symptoms = [each for check in applicable.values() if check for each in check(evidence)]
+    """Returns `blank`, which says only what was run and where, with the results added."""
+    outcomes: dict[str, Outcome] = {}
+    symptoms: list[Symptom] = []
+    for name, found in _run_checks(evidence).items():
+        outcomes[name] = "skipped" if found is None else "pass"
+        symptoms += found or ()
     diagnoses = [(cause, each) for cause in CAUSES.values() for each in cause.rule(evidence)]
     findings = fold(diagnoses, symptoms)
-    outcomes: dict[str, Outcome] = {n: "pass" if c else "skipped" for n, c in applicable.items()}
     outcomes |= {each.check: "fail" for each in (*symptoms, *findings) if each.severity == "error"}
-    outcomes |= {check: "fail" for _, each in diagnoses for check in each.also_fails}
-    doubt = (
-        None
-        if "fail" in outcomes.values() and not evidence.fsdp.finished
-        else doubt_about(evidence)
-    )
+    for _, diagnosis in diagnoses:
+        outcomes |= dict.fromkeys(diagnosis.also_fails, "fail")
+    # A crash leaves steps uncompared, which is not worth a doubt beside the failure itself.
+    has_crashed = "fail" in outcomes.values() and not evidence.fsdp.finished
+    doubt = None if has_crashed else next(doubts_about(evidence), None)
     return replace(
         blank,
         steps=len(evidence.fsdp.steps),
@@ -51,64 +51,69 @@ def judge(evidence: Evidence, blank: Report) -> Report:
 
 
 def needs_control(report: Report) -> bool:
-    """A difference with no explanation may only be a program that is not repeatable."""
-    return any(each.cause is None and each.check in _COMPARISONS for each in report.findings)
+    """Whether a difference has no known cause, so that the program may just not be repeatable."""
+    unexplained = {each.check for each in report.findings if each.cause is None}
+    return not unexplained.isdisjoint(get_args(ComparisonCheck))
 
 
-def _applicable_checks(evidence: Evidence) -> dict[str, Check | None]:
-    """None for a check that has nothing to look at."""
-    stepped, compared = bool(evidence.taken), bool(evidence.compared_steps)
-    mismatched = compared or bool(evidence.mismatches)
-    table: list[tuple[str, Check, bool]] = [
-        ("loss-curve", checks.loss_curve, compared),
-        ("gradients-arrive", checks.gradients_arrive, stepped),
-        ("weights-change", checks.weights_change, stepped),
-        ("gradients-match", checks.gradients_match, mismatched),
-        ("updates-match", checks.updates_match, compared),
-        ("ranks-agree", checks.ranks_agree, stepped),
-        ("sharded", checks.sharded, bool(evidence.layout.units)),
-        ("finite", checks.finite, stepped),
-        ("completes", endings.completes, not endings.is_scripts_own_crash(evidence)),
-    ]
+def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]:
+    """The symptoms of each check, in the report's order. None if it has nothing to look at."""
+    stepped, compared = evidence.optimizer_steps, evidence.compared_steps
+    compared_gradients = compared or evidence.mismatches
+    crashes_anyway = endings.is_scripts_own_crash(evidence)
+    results: dict[CheckName, Iterator[Symptom] | None] = {
+        "loss-curve": checks.loss_curve(evidence) if compared else None,
+        "gradients-arrive": checks.gradients_arrive(evidence) if stepped else None,
+        "weights-change": checks.weights_change(evidence) if stepped else None,
+        "gradients-match": checks.gradients_match(evidence) if compared_gradients else None,
+        "updates-match": checks.updates_match(evidence) if compared else None,
+        "ranks-agree": checks.ranks_agree(evidence) if stepped else None,
+        "sharded": checks.sharded(evidence) if evidence.layout.units else None,
+        "finite": checks.finite(evidence) if stepped else None,
+        "completes": None if crashes_anyway else endings.failures(evidence.fsdp, "completes"),
+    }
     if evidence.resumption:
-        table.append(("resume", extras.resume, True))
+        results["resume"] = resume(evidence.fsdp, evidence.resumption)
     if evidence.joined:
-        table.append(("joined-batch", extras.joined_batch, True))
-    return {name: check if applies else None for name, check, applies in table}
+        results["joined-batch"] = joined_batch(evidence.joined)
+    return results
 
 
 def _curve(trace: Trace) -> tuple[float | None, ...]:
+    """The losses, with None for NaN and infinity, which JSON cannot hold."""
     return tuple(loss if math.isfinite(loss) else None for loss in trace.losses)
 
 
 def _notes(evidence: Evidence) -> Iterator[str]:
     yield from (note.text for note in evidence.fsdp.each(Note))
-    if skipped := len(evidence.fsdp.steps) - len(evidence.taken):
+    if skipped := len(evidence.fsdp.steps) - len(evidence.optimizer_steps):
         yield f"The loss scaler skipped {skipped} of the steps."
     if evidence.fsdp.finished and 0 < len(evidence.fsdp.steps) < evidence.expected.steps:
         yield f"The program took {len(evidence.fsdp.steps)} of {evidence.expected.steps} steps."
-    ranks = evidence.topology.data_parallel_size
+    ranks = evidence.fsdp.topology.data_parallel_size
     factors = {unit.settings.divide_factor for unit in evidence.layout.units}
     if len(factors) == 1 and (factor := factors.pop()) not in (None, ranks):
         yield f"Every unit divides its gradients by {factor:g}, and so does the reference."
 
 
 def _is_exact(evidence: Evidence) -> bool:
-    identical = not any(map(evidence.counted, evidence.comparisons))
+    identical = not any(map(evidence.judged_differences, evidence.comparisons))
     same_loss = _curve(evidence.fsdp) == _curve(evidence.reference)
     return evidence.fsdp.finished and identical and same_loss
 
 
 def _differences(evidence: Evidence) -> dict[str, tuple[float, ...]]:
+    """For each parameter and step, the largest distance from the reference, in tolerances."""
     steps = max((each.step for each in evidence.comparisons if each.point != "start"), default=0)
     worst = {name: [0.0] * steps for name in evidence.trainable}
     for comparison in evidence.comparisons:
-        for name, difference in evidence.counted(comparison).items():
+        for name, difference in evidence.judged_differences(comparison).items():
             row = worst.setdefault(name, [0.0] * steps)
             row[comparison.step - 1] = max(row[comparison.step - 1], difference.in_tolerances)
     return {name: tuple(row) for name, row in worst.items()} if steps else {}
 
 
 def _output(trace: Trace) -> str:
+    """What the rank that broke the run printed, or else rank 0."""
     blamed = endings.culprit(trace)
     return trace.ranks[blamed[0] if blamed else 0].output.decode(errors="replace")

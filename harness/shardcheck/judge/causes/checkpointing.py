@@ -2,11 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardcheck.data.facts import (
-    CheckpointedWithoutGradient,
-    ParamsWithGrad,
-    Recomputed,
-)
+from shardcheck.data.facts import CheckpointedWithoutGradient, ParamsWithGrad, Recomputed
 from shardcheck.data.layout import is_within
 from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
@@ -22,20 +18,16 @@ from shardcheck.judge.phrases import subject
     fix="pass use_reentrant=False, or call model.enable_input_require_grads().",
 )
 def checkpoint_no_grad(evidence: Evidence) -> Iterator[Diagnosis]:
-    fact, arrived = evidence.fsdp.first(CheckpointedWithoutGradient), evidence.with_gradient
-    aside = ""
+    in_fsdp_run = evidence.fsdp.first(CheckpointedWithoutGradient)
+    fact = in_fsdp_run or evidence.reference.first(CheckpointedWithoutGradient)
     if fact is None:
-        fact = evidence.reference.first(CheckpointedWithoutGradient)
-        arrived = {name for each in evidence.reference.each(ParamsWithGrad) for name in each.names}
+        return
+    arrived, aside = evidence.with_gradient, ""
+    if not in_fsdp_run:
+        arrived = set().union(*(each.names for each in evidence.reference.each(ParamsWithGrad)))
         aside = "\nFSDP1 hides that only while the frozen weights share a unit with trainable ones."
-    names = [
-        name
-        for name in evidence.trainable
-        if name not in arrived
-        and not evidence.expected.is_unused(name)
-        and any(is_within(name, module) for module in (fact.modules if fact else ()))
-    ]
-    if fact and names:
+    inside = [name for name in evidence.trainable if is_within(name, *fact.modules)]
+    if names := [n for n in inside if not (n in arrived or evidence.expected.is_unused(n))]:
         yield Diagnosis(
             "gradients-arrive",
             f"{subject(names, 'gets', 'get')} no gradient inside a reentrant checkpoint\n"
@@ -62,7 +54,7 @@ def checkpoint_rng(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{subject(fact.modules, 'draws', 'draw')} new random numbers when recomputed\n"
             "Backward sees other dropout masks than forward did, so the gradients are wrong.",
             fact.modules,
-            explains=("gradients-match",),
+            explains={"gradients-match"},
             location=fact.location,
         )
 

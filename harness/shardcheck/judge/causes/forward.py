@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from shardcheck.data.facts import Bypassed, LossyCast, OutputModified, Wrapped
-from shardcheck.judge.cause import EVERYTHING, Diagnosis, cause
+from shardcheck.judge.cause import TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
 
 # An angle that is off by this much moves its sine by up to a tenth of the sine's amplitude.
-_RADIANS = 0.1
+_GRAVE_RADIANS = 0.1
 
 
 @cause(
@@ -21,12 +21,9 @@ _RADIANS = 0.1
     "or make the inner module a unit, or use register_fsdp_forward_method.",
 )
 def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
-    facts = [
-        fact for fact in evidence.fsdp.each(Bypassed) if evidence.untied.isdisjoint(fact.names)
-    ]
-    facts.sort(key=lambda fact: not fact.crashed_there)
+    facts = [f for f in evidence.fsdp.each(Bypassed) if evidence.untied.isdisjoint(f.names)]
     if facts and evidence.went_wrong:
-        fact = facts[0]
+        fact = max(facts, key=lambda each: each.crashed_there)
         fsdp1_fix = "use it only inside its unit's forward, or make its module a unit."
         yield Diagnosis(
             "gradients-match" if evidence.fsdp.finished else "completes",
@@ -34,7 +31,7 @@ def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
             f"The code{at(fact.location)} gets only a shard, "
             f"since {evidence.unit_of(fact.names[0]) or 'the unit'} was not called.",
             fact.names,
-            explains=EVERYTHING,
+            explains=TRAINING_OR_CRASH,
             fix=fsdp1_fix if evidence.version == 1 else "",
             location=fact.location,
         )
@@ -57,7 +54,7 @@ def output_modified(evidence: Evidence) -> Iterator[Diagnosis]:
             f"The output of {subject(modules)} is changed in place\n"
             f"It is a view, returned{at(facts[0].location)}, and FSDP's backward hook is lost.",
             modules,
-            explains=EVERYTHING,
+            explains=TRAINING_OR_CRASH,
             location=facts[0].location,
         )
 
@@ -68,19 +65,21 @@ def output_modified(evidence: Evidence) -> Iterator[Diagnosis]:
     "frequencies or positions. The model is quietly worse, the more so on long sequences.",
     evidence="A tensor that FSDP rounded ends up as an angle or an index. Where accelerate "
     "rounds the buffers unasked, it is only a warning until an angle is off by "
-    f"{_RADIANS} radians.",
+    f"{_GRAVE_RADIANS} radians.",
     fix="keep it in fp32: buffer_dtype=torch.float32 for a buffer; for an input, pass integers, "
     "or switch the cast of forward inputs off.",
 )
 def lossy_cast(evidence: Evidence) -> Iterator[Diagnosis]:
-    # The sine of ordinary data loses no more than any other function of it.
+    # A rounded input that ends up as a slightly wrong angle is ordinary data: its sine loses no
+    # more precision than any other function of it.
     casts = evidence.reference.each(LossyCast)
     facts = [each for each in casts if each.is_buffer or each.use is None or _is_grave(each)]
     facts.sort(key=lambda each: (not _is_grave(each), -each.error))
     if not facts:
         return
     worst, wrapped = facts[0], evidence.fsdp.first(Wrapped)
-    # A check's sequences are short, and the error of a frequency grows with the position.
+    # A small error in a buffer counts too: a check's sequences are short, and the error of a rotary
+    # frequency grows with the position. accelerate rounds buffers unasked, which is only a warning.
     is_error = _is_grave(worst) or (worst.is_buffer and not (wrapped and wrapped.by_accelerate))
     what = worst.source if worst.is_buffer else f"An input of {worst.source or 'the root'}"
     effect = {
@@ -104,4 +103,4 @@ def lossy_cast(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _is_grave(cast: LossyCast) -> bool:
-    return cast.use == "index" or (cast.use == "angle" and cast.error >= _RADIANS)
+    return cast.use == "index" or (cast.use == "angle" and cast.error >= _GRAVE_RADIANS)

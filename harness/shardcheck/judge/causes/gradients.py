@@ -1,19 +1,27 @@
-"""Mistakes in the size of the gradients."""
+"""Mistakes in how gradients are scaled, clipped, and weighted across ranks."""
 
 import math
+import statistics
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
-from shardcheck.data.facts import Clipped, OutputModified, Unfrozen, Untied
+from shardcheck.data.events import RankLog
+from shardcheck.data.facts import Clipped, OutputModified, TokensWeighed, Unfrozen, Untied
 from shardcheck.data.trace import Difference, Step
 from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence, Mismatch
-from shardcheck.judge.extras import joined_batch
-from shardcheck.judge.loops import uneven_tokens
-from shardcheck.judge.phrases import listed, subject
+from shardcheck.judge.joined_batch import joined_batch
+from shardcheck.judge.phrases import at, listed, subject
 
+# Two ranks' clipping factors are the same if they differ by less than this fraction.
 _SAME_FACTOR = 1e-4
-# Any two numbers are multiples of each other; three in one proportion are evidence.
+# Any two numbers are multiples of each other, so a common ratio needs this many elements.
 _FEWEST_ELEMENTS = 3
+# The ratio of the ranks' token counts that is worth reporting. Padding and masking make all counts
+# differ a little, which only adds noise to the gradient.
+_UNEVEN_RATIO = 1.5
+# In fewer steps than this, one rank may always have the most tokens by chance.
+_FEWEST_STEPS = 4
 
 
 @cause(
@@ -44,7 +52,7 @@ def local_clip(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _local_clipping(evidence: Evidence, first: Mismatch) -> tuple[list[float], float] | None:
-    """The factors of the ranks, and that of the reference."""
+    """If the ranks clipped by their own norms: each rank's factor, and the reference's."""
     completed = min(len(evidence.fsdp.steps), len(evidence.reference.steps))
     if first.point != "step" or first.step > completed or len(first.names) < 2:
         return None
@@ -52,7 +60,7 @@ def _local_clipping(evidence: Evidence, first: Mismatch) -> tuple[list[float], f
     found = [_common_factor(step, first.names) for step in ranks]
     theirs = _common_factor(evidence.reference.steps[first.step - 1][0], first.names)
     ours = [factor for factor in found if factor]
-    # Undoing a loss scale multiplies by a power of two, and clipping all but never does.
+    # A power of two comes from a loss scaler's unscaling. Clipping almost never gives one.
     if not (ours and theirs) or len(ours) < len(found) or math.log2(theirs).is_integer():
         return None
     unequal = max(ours) > min(ours) * (1 + _SAME_FACTOR)
@@ -61,7 +69,7 @@ def _local_clipping(evidence: Evidence, first: Mismatch) -> tuple[list[float], f
 
 
 def _common_factor(step: Step, names: Collection[str]) -> float | None:
-    """By which the program multiplied these gradients between backward and the optimizer."""
+    """The factor that scaled all these gradients between backward and the optimizer, if one did."""
     factors = [step.applied.get(n, 0.0) / step.reduced[n] for n in names if step.reduced.get(n)]
     if factors and all(math.isclose(each, factors[0], rel_tol=1e-2) for each in factors):
         return factors[0]
@@ -84,16 +92,14 @@ def gradient_scale(evidence: Evidence) -> Iterator[Diagnosis]:
     for name, difference in first.differences.items():
         if unit := evidence.unit_of(name):
             by_unit.setdefault(unit, {})[name] = difference
-    ratios = {
-        unit: ratio
-        for unit, differences in by_unit.items()
-        if sum(evidence.layout.parameters[name].numel for name in differences) >= _FEWEST_ELEMENTS
-        and (ratio := _common_ratio(differences))
-    }
-    # Where other units are wrong in other ways, a multiple is a coincidence of the model.
-    if ratios and len(ratios) == len(by_unit):
+    ratios, names = {}, list[str]()
+    for unit, differences in by_unit.items():
+        elements = sum(evidence.layout.parameters[name].numel for name in differences)
+        ratios[unit] = _common_ratio(differences) if elements >= _FEWEST_ELEMENTS else None
+        names += differences
+    # If another unit is wrong in some other way, a common ratio is only a coincidence.
+    if ratios and all(ratios.values()):
         unit, ratio = next(iter(ratios.items()))
-        names = [name for each in ratios for name in by_unit[each]]
         yield Diagnosis(
             "gradients-match",
             f"The gradient of {subject(ratios)} has the wrong scale\n"
@@ -106,20 +112,23 @@ def gradient_scale(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _common_ratio(differences: Mapping[str, Difference]) -> float | None:
-    clearest = next(iter(differences.values()))
-    ratio = clearest.ratio
-    if not ratio * clearest.size > clearest.tolerance:
+    """The one multiple of the reference that all these gradients are, within rounding."""
+    worst = next(iter(differences.values()))
+    ratio = worst.ratio
+    if not ratio * worst.size > worst.tolerance:  # The gradient is zero, reversed or NaN.
         return None
-    fits = all(
-        math.hypot(each.residual, (each.ratio - ratio) * each.size)
-        <= each.tolerance * max(1, ratio)
-        for each in differences.values()
-    )
-    return ratio if fits else None
+    for each in differences.values():
+        distance = math.hypot(each.residual, (each.ratio - ratio) * each.size)
+        if not distance <= each.tolerance * max(1, ratio):
+            return None
+    return ratio
 
 
 def _unexplained_gradients(evidence: Evidence) -> Mismatch | None:
-    """Other faults change a gradient's size too, or reach every gradient through clipping."""
+    """The first mismatch, if it is in gradients and no other rule has evidence of its cause.
+
+    Those other faults change a gradient's norm too. See [Note: Precedence between rules].
+    """
     first = evidence.divergence
     if first is None or not first.is_of_gradients:
         return None
@@ -138,21 +147,63 @@ def _unexplained_gradients(evidence: Evidence) -> Mismatch | None:
     fix="sum the loss over tokens, and divide by the mean number of tokens over all ranks.",
 )
 def uneven_token_mean(evidence: Evidence) -> Iterator[Diagnosis]:
-    yield from uneven_tokens(evidence)
+    yield from _uneven_token_counts(evidence)
     joined = evidence.joined
-    if not (joined and joined.fsdp.finished and joined.fsdp.steps and joined.reference.steps):
+    if not (joined and joined.leader.finished and joined.leader.steps and joined.reference.steps):
         return
-    whole, mean = joined.fsdp.losses[0], joined.reference.losses[0]
+    whole, mean = joined.leader.losses[0], joined.reference.losses[0]
     losses = [step.loss for step in joined.reference.steps[0]]
-    symptom = next(joined_batch(evidence), None)
+    symptom = next(joined_batch(joined), None)
     if symptom and whole != mean and min(losses) <= whole <= max(losses):
         yield Diagnosis(
             "joined-batch",
             "The ranks' tokens are weighted unequally\n"
             f"The mean of the ranks' losses is {mean:.6g}; the joined batch has {whole:.6g}.",
             symptom.parameters,
-            explains=("joined-batch",),
+            explains={"joined-batch"},
         )
+
+
+def _uneven_token_counts(evidence: Evidence) -> Iterator[Diagnosis]:
+    """Finds the fault from the token counts of a script's loss, with no run on a joined batch.
+
+    It is an error only if the same rank always has the most tokens: that is a bias, not noise.
+    """
+    steps = list(zip(*map(_tokens_by_step, evidence.fsdp.ranks), strict=False))
+    counts_by_step = []
+    for ranks in steps:
+        counts, weights = zip(*ranks, strict=True)
+        # If each rank takes its own mean, its tokens together weigh the same, however many.
+        if all(counts) and all(math.isclose(each, weights[0], rel_tol=1e-2) for each in weights):
+            counts_by_step.append(counts)
+    ratios = [max(counts) / min(counts) for counts in counts_by_step]
+    if len(ratios) <= len(steps) / 2 or (ratio := statistics.median(ratios)) < _UNEVEN_RATIO:
+        return
+    rank, times = Counter(each.index(max(each)) for each in counts_by_step).most_common(1)[0]
+    is_bias = times == len(steps) and times >= _FEWEST_STEPS and min(ratios) >= _UNEVEN_RATIO
+    fact = evidence.fsdp.first(TokensWeighed)
+    location = fact.location if fact else None
+    yield Diagnosis(
+        "joined-batch" if is_bias else "gradients-match",
+        "The ranks' tokens are weighted unequally\n"
+        f"Each rank takes its own mean{at(location)}, "
+        f"at first over {listed(counts_by_step[0])} tokens.\n"
+        f"In a typical step a token weighs {ratio:.2g} times more on one rank than on another.",
+        severity="error" if is_bias else "warning",
+        rank=rank if is_bias else None,
+        location=location,
+    )
+
+
+def _tokens_by_step(log: RankLog) -> Iterator[tuple[int, float]]:
+    """For each step of one rank: the number of tokens, and their total weight in backward."""
+    count, weight = 0, 0.0
+    for event in log.events:
+        if isinstance(event, TokensWeighed):
+            count, weight = count + event.count, weight + event.total_weight
+        elif isinstance(event, Step):
+            yield count, weight
+            count, weight = 0, 0.0
 
 
 @cause(
@@ -163,14 +214,12 @@ def uneven_token_mean(evidence: Evidence) -> Iterator[Diagnosis]:
     fix="give each rank its own batches: a DistributedSampler, or the scenario's generator.",
 )
 def same_batches(evidence: Evidence) -> Iterator[Diagnosis]:
-    inputs = [
-        {step.loss if step.inputs is None else step.inputs for step in ranks}
-        for ranks in evidence.taken.values()
-    ]
-    if (
-        evidence.topology.data_parallel_size > 1
-        and inputs
-        and all(len(each) == 1 for each in inputs)
-    ):
+    steps = evidence.optimizer_steps.values()
+    if evidence.fsdp.topology.data_parallel_size > 1 and steps and all(map(_is_one_batch, steps)):
         message = "All ranks get the same batches, so averaging went untested"
         yield Diagnosis("gradients-match", message, severity="warning")
+
+
+def _is_one_batch(ranks: Collection[Step]) -> bool:
+    """Where the inputs have no digest, equal losses stand in for equal inputs."""
+    return len({step.loss if step.inputs is None else step.inputs for step in ranks}) == 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from shardcheck.data.facts import Unfilled, Wrapped
 from shardcheck.data.trace import Difference, Start, Trace
 from shardcheck.judge.agreement import split_at_start
-from shardcheck.judge.cause import EVERYTHING, TRAINING, Diagnosis, cause
+from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
 
@@ -33,12 +33,13 @@ def uninitialised_tensor(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{subject(names, 'is', 'are')} never initialised\n"
             f"The first forward finds empty memory there{source}.",
             names,
-            explains=EVERYTHING,
+            explains=TRAINING_OR_CRASH,
             location=emptied,
         )
 
 
 def _unfilled(evidence: Evidence) -> list[Unfilled]:
+    """A buffer that may be scratch space counts only if the first loss is not finite."""
     starts_broken = any(not math.isfinite(loss) for loss in evidence.fsdp.losses[:1])
     return [f for f in evidence.fsdp.each(Unfilled) if starts_broken or not f.may_be_scratch]
 
@@ -55,7 +56,8 @@ def replica_init(evidence: Evidence) -> Iterator[Diagnosis]:
     split = split_at_start(evidence.fsdp)
     if split is None or not evidence.layout.units:
         return
-    # One that trains outside the units is `unsynced-parameter`'s, however it began.
+    # A parameter that trains outside every unit drifts apart even from equal first values, so it
+    # is left to `unsynced-parameter`. See [Note: Precedence between rules].
     names = [n for n in split.names if evidence.unit_of(n) or n not in evidence.in_use]
     if names := [name for name in names if name not in evidence.untied]:
         yield Diagnosis(
@@ -82,17 +84,14 @@ def sharded_init(evidence: Evidence) -> Iterator[Diagnosis]:
     if _unfilled(evidence) or evidence.untied or split_at_start(evidence.fsdp):
         return
     is_redrawn = _draws_after_wrapping(evidence.fsdp) or _draws_after_wrapping(evidence.reference)
-    names = [
-        name
-        for each in evidence.comparisons
-        if each.point == "start"
-        for name, difference in each.differences.items()
-        if evidence.unit_of(name)
-        and not difference.is_noise
-        and not (
-            is_redrawn and _is_another_draw(difference, evidence.layout.parameters[name].numel)
-        )
-    ]
+    names = []
+    for start in [each for each in evidence.comparisons if each.point == "start"]:
+        for name, difference in start.differences.items():
+            if not evidence.unit_of(name) or difference.is_noise:
+                continue
+            numel = evidence.layout.parameters[name].numel
+            if not (is_redrawn and _is_another_draw(difference, numel)):
+                names.append(name)
     if names:
         yield Diagnosis(
             "updates-match",
@@ -104,7 +103,10 @@ def sharded_init(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _draws_after_wrapping(trace: Trace) -> bool:
-    """A shard takes other random numbers than the whole tensor does."""
+    """Whether weights may have been drawn after wrapping, going by the RNG state.
+
+    A shard gets other random numbers than the unsharded parameter, so the runs then rightly differ.
+    """
     wrapped = trace.first(Wrapped)
     if wrapped is None or wrapped.on_meta:
         return True
@@ -112,6 +114,7 @@ def _draws_after_wrapping(trace: Trace) -> bool:
 
 
 def _is_another_draw(difference: Difference, numel: int) -> bool:
+    """Whether the two tensors could come from one distribution, going by their norms."""
     norm = math.hypot(difference.ratio * difference.size, difference.residual)
     # Without FSDP a program may load on rank 0 alone, and leave the other ranks empty.
     if numel < _ENOUGH_FOR_STATISTICS or not math.isfinite(norm):

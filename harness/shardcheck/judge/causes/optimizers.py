@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
 from shardcheck.data.trace import Trace
-from shardcheck.judge.cause import EVERYTHING, TRAINING, UPDATES, Diagnosis, cause
-from shardcheck.judge.checks import is_only_warming_up
+from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, UPDATES, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
 
+# With fewer elements than this, half of a parameter may stand still by chance.
 _FEWEST_ELEMENTS = 8
 
 
@@ -36,7 +36,7 @@ def stale_optimizer(evidence: Evidence) -> Iterator[Diagnosis]:
         f"The optimizer does not hold {len(names)} of the {len(evidence.trainable)} parameters\n"
         f"{why}\n{subject(names, 'gets', 'get')} gradients, and no update.",
         names,
-        # Its `zero_grad` misses them too, so from the second step their gradients pile up.
+        # `optimizer.zero_grad()` misses these parameters too, so from step 2 gradients pile up.
         explains=TRAINING if first and first.step > 1 else UPDATES,
         step=1,
         location=stale.built_at,
@@ -44,12 +44,13 @@ def stale_optimizer(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _stale_optimizer(evidence: Evidence) -> OptimizerSeen | None:
-    # A stale tensor that still gets a gradient is the old half of a broken tie.
+    # Only `orphans` count. A replaced tensor that still gets a gradient is half of a broken tie.
     return next((seen for seen in evidence.fsdp.each(OptimizerSeen) if seen.orphans), None)
 
 
 def _left_out(evidence: Evidence) -> list[str]:
-    idle = evidence.with_gradient - evidence.held - evidence.moved
+    """The parameters that get a gradient, are in no optimizer, and are not updated by hand."""
+    idle = evidence.with_gradient - evidence.in_optimizer - evidence.moved
     return [name for name in evidence.layout.parameters if name in idle]
 
 
@@ -62,8 +63,8 @@ def _left_out(evidence: Evidence) -> list[str]:
 )
 def not_optimized(evidence: Evidence) -> Iterator[Diagnosis]:
     wanted = _settings(evidence.reference, 0)
-    names = [n for n in _left_out(evidence) if n not in wanted and n not in _thawed(evidence)]
-    if names and evidence.held and not _stale_optimizer(evidence):
+    names = [n for n in _left_out(evidence) if n not in wanted and n not in _unfrozen(evidence)]
+    if names and evidence.in_optimizer and not _stale_optimizer(evidence):
         message = f"{subject(names, 'gets', 'get')} a gradient, but no optimizer holds it"
         yield Diagnosis("weights-change", message, names, severity="warning")
 
@@ -79,12 +80,12 @@ def optimizer_groups(evidence: Evidence) -> Iterator[Diagnosis]:
     if _stale_optimizer(evidence) or not evidence.comparisons:
         return
     changes: dict[str, str] = {}
-    for rank in range(evidence.world_size):
+    for rank in range(evidence.fsdp.world_size):
         ours, theirs = _settings(evidence.fsdp, rank), _settings(evidence.reference, rank)
         for name, wanted in theirs.items():
             if name not in evidence.with_gradient:
                 continue
-            if name not in evidence.held:
+            if name not in evidence.in_optimizer:
                 changes[name] = "is in no group with FSDP"
             for key, value in ours.get(name, {}).items():
                 if value != wanted.get(key, value):
@@ -103,7 +104,11 @@ def optimizer_groups(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _settings(trace: Trace, rank: int) -> dict[str, Mapping[str, object]]:
-    return {n: g for seen in trace.of_rank(rank, OptimizerSeen) for n, g in seen.settings.items()}
+    """The hyperparameters of each parameter, over all the optimizers of one rank."""
+    settings: dict[str, Mapping[str, object]] = {}
+    for seen in trace.of_rank(rank, OptimizerSeen):
+        settings |= seen.settings
+    return settings
 
 
 @cause(
@@ -114,21 +119,24 @@ def _settings(trace: Trace, rank: int) -> dict[str, Mapping[str, object]]:
     fix="keep the model in fp32, and let FSDP's mixed-precision policy compute in 16 bits.",
 )
 def low_precision_weights(evidence: Evidence) -> Iterator[Diagnosis]:
-    pushed, stuck = Counter[str](), Counter[str]()
-    for rank in range(evidence.world_size):
-        for fact in evidence.fsdp.of_rank(rank, RoundedAwayUpdates)[-1:]:
-            for name in evidence.held.intersection(fact.counts):
-                pushed[name] += fact.counts[name][0]
-                stuck[name] += fact.counts[name][1]
-    names = [n for n in evidence.trainable if 2 * stuck[n] >= pushed[n] >= _FEWEST_ELEMENTS]
-    if names and not is_only_warming_up(evidence):
+    # Elements of each parameter, over all ranks: those with a gradient, and those that never moved.
+    total, stuck = Counter[str](), Counter[str]()
+    for rank in range(evidence.fsdp.world_size):
+        if facts := evidence.fsdp.of_rank(rank, RoundedAwayUpdates):
+            for name, (with_gradient, never_moved) in facts[-1].counts.items():
+                if name in evidence.in_optimizer:
+                    total[name] += with_gradient
+                    stuck[name] += never_moved
+    large = [name for name in evidence.trainable if total[name] >= _FEWEST_ELEMENTS]
+    names = [name for name in large if stuck[name] >= total[name] / 2]
+    if names and not evidence.is_only_warming_up:
         dtype = evidence.layout.parameters[names[0]].dtype
         yield Diagnosis(
             "weights-change",
             f"The updates of {subject(names)} are rounded away\nThe weights are {dtype}, and "
-            f"{stuck.total() / pushed.total():.0%} of the elements with a gradient never move.",
+            f"{stuck.total() / total.total():.0%} of the elements with a gradient never move.",
             names,
-            explains=("weights-change",),
+            explains={"weights-change"},
         )
 
 
@@ -141,11 +149,13 @@ def low_precision_weights(evidence: Evidence) -> Iterator[Diagnosis]:
     fix="make it trainable before wrapping, and hold it still with a learning rate of 0.",
 )
 def late_unfreeze(evidence: Evidence) -> Iterator[Diagnosis]:
-    thawed = evidence.fsdp.of_rank(0, Unfrozen)
-    if not thawed:
+    facts = evidence.fsdp.of_rank(0, Unfrozen)
+    if not facts:
         return
-    names, since, first = _thawed(evidence), thawed[0].step, evidence.divergence
-    if idle := [name for name in _left_out(evidence) if name in names and not first]:
+    names, since, first = _unfrozen(evidence), facts[0].step, evidence.divergence
+    idle = [name for name in _left_out(evidence) if name in names]
+    goes_wrong_afterwards = first.step >= since if first else not evidence.fsdp.finished
+    if idle and not first:
         yield Diagnosis(
             "weights-change",
             f"{subject(idle, 'is', 'are')} unfrozen after the first forward\n"
@@ -154,16 +164,16 @@ def late_unfreeze(evidence: Evidence) -> Iterator[Diagnosis]:
             fix="give it to the optimizer from the start, or with add_param_group.",
             step=since,
         )
-    elif (first.step >= since) if first else not evidence.fsdp.finished:
+    elif goes_wrong_afterwards:
         yield Diagnosis(
             "gradients-match" if first else "completes",
             f"{subject(names, 'is', 'are')} unfrozen after the first forward\n"
             f"From step {since} on, FSDP does not train as the reference does.",
             names,
-            explains=TRAINING if evidence.fsdp.finished else EVERYTHING,
+            explains=TRAINING if evidence.fsdp.finished else TRAINING_OR_CRASH,
             step=since,
         )
 
 
-def _thawed(evidence: Evidence) -> list[str]:
+def _unfrozen(evidence: Evidence) -> list[str]:
     return [name for fact in evidence.fsdp.of_rank(0, Unfrozen) for name in fact.names]

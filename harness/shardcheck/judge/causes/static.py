@@ -1,4 +1,8 @@
-"""Causes that are found outside the traces: in a config, a baseline or a memory prediction."""
+"""Causes that have no rule, because they are not found in the traces.
+
+They are here for `shardcheck explain`. The code that reads a config (`hf/config`), compares a
+baseline or predicts memory (`plan`) builds the finding itself, with one of these ids.
+"""
 
 from shardcheck.judge.cause import Cause
 

@@ -1,12 +1,12 @@
 """Mistakes in what is wrapped."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from shardcheck.data.facts import OptimizerSeen, ShardedLate, Untied
 from shardcheck.data.layout import Layout, is_within
-from shardcheck.judge.agreement import disagreeing, gap, split_at_start
-from shardcheck.judge.cause import EVERYTHING, TRAINING, Diagnosis, cause
+from shardcheck.judge.agreement import largest_gap, split_at_start, split_in
+from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed, subject
@@ -26,7 +26,7 @@ def wrap_order(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{late.path} is sharded after the {late.parent} around it\n"
             f"`fully_shard`{at(late.location)} finds its parameters sharded already.",
             [late.path],
-            explains=EVERYTHING,
+            explains=TRAINING_OR_CRASH,
             location=late.location,
         )
 
@@ -58,68 +58,73 @@ def not_sharded(evidence: Evidence) -> Iterator[Diagnosis]:
 def unsynced_parameter(evidence: Evidence) -> Iterator[Diagnosis]:
     yield from _held_outside_the_model(evidence)
     crash = culprit(evidence.fsdp)
+    # Mixing a plain parameter with DTensors raises, possibly before any gradient is recorded.
     mixes_tensors = bool(crash and "DTensor" in crash[1].error)
-    loose = [
-        name
-        for name, parameter in evidence.layout.parameters.items()
-        if parameter.unit is None
-        and name not in evidence.untied
-        and (name in evidence.in_use or (mixes_tensors and parameter.trainable))
-    ]
+    loose = []
+    for name, parameter in evidence.layout.parameters.items():
+        trains = name in evidence.in_use or (mixes_tensors and parameter.trainable)
+        if trains and parameter.unit is None and name not in evidence.untied:
+            loose.append(name)
     if not (loose and evidence.layout.units):
         return
     drift = _drift(evidence, loose)
-    differ = any(len({step.loss for step in ranks}) > 1 for ranks in evidence.taken.values())
+    steps = evidence.optimizer_steps.values()
+    losses_differ = any(len({step.loss for step in ranks}) > 1 for ranks in steps)
     is_ignored = evidence.layout.parameters[loose[0]].ignored
     fix = "ignore only frozen parameters, and add none after wrapping." if is_ignored else ""
     if not fix and evidence.version == 1:
         fix = "wrap the whole model in FullyShardedDataParallel, not only its parts."
-    if differ and not drift and not evidence.mismatched("step") & set(loose):
+    if losses_differ and not drift and evidence.mismatched("step").isdisjoint(loose):
         message = f"{subject(loose, 'belongs', 'belong')} to no FSDP unit\n"
         message += "The program keeps the ranks in agreement by itself."
         yield Diagnosis("sharded", message, loose, severity="warning", fix=fix)
         return
     place = "Its unit ignores it" if is_ignored else "It belongs to no FSDP unit"
-    steps = (step for ranks in evidence.taken.values() for step in ranks)
+    is_clipped = any(step.applied != step.reduced for step in chain.from_iterable(steps))
     yield Diagnosis(
         "ranks-agree" if drift else "sharded",
         f"{subject(loose, 'is', 'are')} not synchronised between ranks\n"
         f"{place}, so each rank trains its own copy.\n{drift}".rstrip(),
         loose,
-        explains=EVERYTHING if mixes_tensors else TRAINING,
+        explains=TRAINING_OR_CRASH if mixes_tensors else TRAINING,
         also_fails=["sharded"],
-        # Clipping carries one wrong gradient into all the others, and so does another start.
-        is_local=all(s.applied == s.reduced for s in steps) and not split_at_start(evidence.fsdp),
+        # Clipping spreads one wrong gradient to all parameters, and so do unequal first weights.
+        is_local=not (is_clipped or split_at_start(evidence.fsdp)),
         fix=fix,
         location=evidence.wrapped_at,
     )
 
 
 def _drift(evidence: Evidence, names: list[str]) -> str:
-    if not evidence.fsdp.steps:
+    """A sentence on how far the ranks' copies are apart after the last step; "" if they agree."""
+    losses = evidence.fsdp.losses
+    if not losses:
         return ""
-    samples = [step.weights for step in evidence.fsdp.steps[-1]]
-    pairs = {name: pair for name, pair in disagreeing(samples).items() if name in names}
-    if not pairs:
+    samples = []
+    for step in evidence.fsdp.steps[-1]:
+        samples.append({name: each for name, each in step.weights.items() if name in names})
+    if (split := split_in(len(losses), samples)) is None:
         return ""
-    name, (a, b) = next(iter(pairs.items()))
-    distance, losses = gap(samples[a][name], samples[b][name]), evidence.fsdp.losses
+    name, (a, b) = split.names[0], split.ranks
+    distance = largest_gap(samples[a][name], samples[b][name])
     amount = f" by {distance:.1e}" if distance else ""
     falls = " The loss still falls." if losses[-1] < losses[0] else ""
     return f"After step {len(losses)} ranks {a} and {b} differ{amount}.{falls}"
 
 
 def _held_outside_the_model(evidence: Evidence) -> Iterator[Diagnosis]:
-    digests = {
-        pair for seen in evidence.reference.each(OptimizerSeen) for pair in seen.loose.items()
-    }
-    names = [name for name, count in Counter(name for name, _ in digests).items() if count > 1]
+    """Tensors that only the optimizer knows of, and whose gradients differ between ranks."""
+    digests: dict[str, set[int]] = {}
+    for seen in evidence.reference.each(OptimizerSeen):
+        for name, digest in seen.loose.items():
+            digests.setdefault(name, set()).add(digest)
+    names = sorted(name for name in digests if len(digests[name]) > 1)
     if names and evidence.layout.units:
         yield Diagnosis(
             "ranks-agree",
-            f"Each rank trains its own copy of {subject(sorted(names))}\n"
+            f"Each rank trains its own copy of {subject(names)}\n"
             "It is no parameter of the model, so FSDP does not average its gradient.",
-            sorted(names),
+            names,
             fix="make it a parameter of the wrapped model.",
         )
 
@@ -134,7 +139,7 @@ def _held_outside_the_model(evidence: Evidence) -> Iterator[Diagnosis]:
 )
 def partial_mesh(evidence: Evidence) -> Iterator[Diagnosis]:
     spans = {unit: unit.settings.shards * unit.settings.replicas for unit in evidence.layout.units}
-    ranks = evidence.topology.data_parallel_size
+    ranks = evidence.fsdp.topology.data_parallel_size
     partial = {unit.name: span for unit, span in spans.items() if span < ranks}
     first = evidence.divergence
     if first and (names := [name for name in first.names if evidence.unit_of(name) in partial]):
@@ -161,15 +166,18 @@ def broken_tie(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     tie = ties[0]
     units = dict.fromkeys(filter(None, map(evidence.unit_of, tie.names)))
-    is_split = len(units) > 1 or not tie.by_to_empty
-    how = f"They are held by {listed(units)}." if len(units) > 1 else "A unit took only one."
+    how, fix = "A unit took only one.", ""
+    if len(units) > 1:
+        how = f"They are held by {listed(units)}."
+    elif tie.by_to_empty:
+        how = f"`to_empty`{at(tie.emptied_at)} gave each its own memory."
+        fix = "tie them again after to_empty, before building the optimizer."
     yield Diagnosis(
         "sharded",
-        f"{listed(tie.names)} were tied, and are now separate tensors\n"
-        + (how if is_split else f"`to_empty`{at(tie.emptied_at)} gave each its own memory."),
-        [name for each in ties for name in each.names],
-        explains=EVERYTHING,
-        fix="" if is_split else "tie them again after to_empty, before building the optimizer.",
+        f"{listed(tie.names)} were tied, and are now separate tensors\n{how}",
+        list(chain.from_iterable(each.names for each in ties)),
+        explains=TRAINING_OR_CRASH,
+        fix=fix,
         location=tie.emptied_at or evidence.wrapped_at,
     )
 
@@ -183,12 +191,12 @@ def broken_tie(evidence: Evidence) -> Iterator[Diagnosis]:
 )
 def single_unit(evidence: Evidence) -> Iterator[Diagnosis]:
     layout = evidence.layout
-    blocks = _repeated_blocks(layout)
-    inside = [p for p in layout.parameters.values() if p.unit and _is_in(p.name, blocks or [""])]
-    holders = {parameter.name.rpartition(".")[0] for parameter in inside}
+    layers = sorted(layout.layers) if len(layout.layers) > 1 else []
+    scope = layers or [""]  # Without repeated layers, look at the whole model.
+    inside = [p for p in layout.parameters.values() if p.unit and is_within(p.name, *scope)]
     owners = {parameter.unit for parameter in inside}
-    if len(owners) == 1 and len(holders) > 1 and not _has_other_layers(layout):
-        classes = listed(dict.fromkeys(layout.modules[path] for path in blocks)) if blocks else ""
+    if len(owners) == 1 and _spans_modules(p.name for p in inside) and not _has_layer_units(layout):
+        classes = listed(dict.fromkeys(layout.modules[path] for path in layers)) if layers else ""
         yield Diagnosis(
             "sharded",
             f"One unit, {owners.pop()}, holds every layer\n"
@@ -199,20 +207,12 @@ def single_unit(evidence: Evidence) -> Iterator[Diagnosis]:
         )
 
 
-def _has_other_layers(layout: Layout) -> bool:
-    """Layers need not be numbered: two units of one class, each made of several modules."""
-    kinds = Counter(
-        unit.kind
-        for unit in layout.units
-        if len({name.rpartition(".")[0] for name in unit.parameters}) > 1 and "" not in unit.modules
-    )
-    return any(count > 1 for count in kinds.values())
+def _has_layer_units(layout: Layout) -> bool:
+    """Whether two units look like layers that are not numbered: one class, several submodules."""
+    inner_units = [unit for unit in layout.units if "" not in unit.modules]
+    classes = [unit.kind for unit in inner_units if _spans_modules(unit.parameters)]
+    return len(set(classes)) < len(classes)
 
 
-def _repeated_blocks(layout: Layout) -> list[str]:
-    blocks = sorted(layout.layers)
-    return blocks if len(blocks) > 1 else []
-
-
-def _is_in(name: str, modules: list[str]) -> bool:
-    return any(is_within(name, module) for module in modules)
+def _spans_modules(parameters: Iterable[str]) -> bool:
+    return len({name.rpartition(".")[0] for name in parameters}) > 1
