@@ -18,6 +18,7 @@ _CUT = "\n[...]\n"
 
 _IN_MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})
 _IN_PROPERTY = {**_IN_MESSAGE, **str.maketrans({":": "%3A", ",": "%2C"})}
+# The start of a workflow command: `::` at the start of a line, or the older `##[` anywhere.
 _COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=\[)", re.MULTILINE)
 
 
@@ -27,6 +28,7 @@ class Annotation:
     title: str
     message: str
     places: tuple[Location | None, ...] = ()
+    """The annotation is attached to the first of these that lies in the repository."""
 
 
 def in_workflow() -> bool:
@@ -34,12 +36,12 @@ def in_workflow() -> bool:
 
 
 def defused(text: str) -> str:
-    """`text` for a job's log, where the runner would obey a line such as `::add-mask::x`."""
+    """Makes `text` safe for a job's log, where the runner obeys a line such as `::add-mask::x`."""
     return _COMMAND.sub(r"\g<0> ", summary.printable(text))
 
 
 def lines(report: Report, fallback: Location | None = None) -> Iterator[str]:
-    """The commands for a step that has only this report."""
+    """The workflow commands for a workflow step that has only this report."""
     return commands(of_report(report, fallback))
 
 
@@ -56,7 +58,10 @@ def of_report(report: Report, fallback: Location | None) -> Iterator[Annotation]
 
 
 def commands(annotations: Iterable[Annotation]) -> Iterator[str]:
-    """All of a step's annotations. The last that the runner keeps of a level sums up the rest."""
+    """The workflow commands for all the annotations of one workflow step.
+
+    If a level has more than the runner keeps, the last one that is kept lists the rest.
+    """
     by_level: dict[str, list[Annotation]] = {"error": [], "warning": []}
     for annotation in annotations:
         by_level[annotation.level].append(annotation)
@@ -79,17 +84,16 @@ def _summed_up(level: str, rest: list[Annotation]) -> Annotation:
 
 def command(level: str, title: str, message: str, *places: Location | None) -> str:
     """One annotation, at the first of `places` that lies in the repository."""
-    properties = ",".join(
-        f"{name}={summary.printable(value).translate(_IN_PROPERTY)}"
-        for name, value in {**_first_in_repository(places), "title": f"shardcheck: {title}"}.items()
-    )
+    values = {**_first_in_repository(places), "title": f"shardcheck: {title}"}
+    escaped = {key: summary.printable(text).translate(_IN_PROPERTY) for key, text in values.items()}
+    properties = ",".join(f"{key}={text}" for key, text in escaped.items())
     text = _shortened(summary.printable(message))
     return f"::{level} {properties}::{text.translate(_IN_MESSAGE)}"
 
 
 def _shortened(message: str) -> str:
     """Cuts the middle of a long message. The runner would cut its end, which holds the fix."""
-    units = message.encode("utf-16-le")  # The runner counts these, at two bytes each.
+    units = message.encode("utf-16-le")  # The runner counts UTF-16 code units, of two bytes each.
     if len(units) <= 2 * _MOST_CHARACTERS:
         return message
     half = 2 * ((_MOST_CHARACTERS - len(_CUT)) // 2)

@@ -12,6 +12,7 @@ WIDTH, HEIGHT = 880, 220
 LEFT, RIGHT, TOP, BOTTOM = 64, WIDTH - 12, 14, HEIGHT - 26
 MOST_DOTS = 40
 CHARACTER_WIDTH = 6.7
+"""An estimate for the charts' font, in SVG units, to decide whether a label fits."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,11 @@ class Scale:
 @dataclass(frozen=True)
 class Curve:
     path: str
+    """The `d` attribute of an SVG path."""
     dots: list[tuple[float, float, str]]
+    """The x, y and tooltip of each step."""
     gaps: list[float]
-    """Where the loss is not finite."""
+    """The x of each step at which the loss is not finite."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class LossChart:
 
 def loss_chart(report: Report) -> LossChart:
     curves = (report.fsdp_loss, report.reference_loss)
-    values = [_drawable(loss) for curve in curves for loss in curve if loss is not None] or [0.0]
+    values = [_drawable(loss) for loss in itertools.chain(*curves) if loss is not None] or [0.0]
     low, high = min(values), max(values)
     margin = max((high - low) / 12, abs(high) / 1000, 1e-9)
     x = Scale(1, max(map(len, curves)), LEFT + 12, RIGHT - 12)
@@ -76,7 +79,7 @@ def _curve(losses: Sequence[float | None], x: Scale, y: Scale) -> Curve:
 
 
 def _drawable(loss: float) -> float:
-    """Leaves room for the axis's own arithmetic."""
+    """Clamps a huge loss, so that computing the range of the axis cannot overflow."""
     return max(-1e300, min(loss, 1e300))
 
 
@@ -85,9 +88,11 @@ class Timeline:
     areas: dict[Part, str]
     """The outline of each part, stacked on those before it."""
     phases: list[tuple[float, float, str]]
-    """The start, end and name of each."""
+    """The first x, the last x and the label of each phase."""
     peak: tuple[float, float]
+    """The x and y of the peak's marker."""
     limit: float | None
+    """The y of the limit's line, if it is drawn."""
     y_ticks: dict[float, str]
 
 
@@ -104,9 +109,8 @@ def memory_timeline(memory: Memory) -> Timeline:
     areas: dict[Part, str] = {}
     floor = [0.0] * len(moments)
     for part in PARTS:
-        top = [
-            base + each.parts.get(part, 0) / unit for base, each in zip(floor, moments, strict=True)
-        ]
+        heights = [moment.parts.get(part, 0) / unit for moment in moments]
+        top = [base + height for base, height in zip(floor, heights, strict=True)]
         if top != floor:
             areas[part] = " ".join([*_stairs(top, x, y), *reversed(_stairs(floor, x, y))])
         floor = top
@@ -121,11 +125,16 @@ def memory_timeline(memory: Memory) -> Timeline:
 
 
 def _distance(moment: Moment, other: Moment) -> tuple[bool, int]:
+    """A sort key: moments of the same step and phase first, and then the closest in size."""
     return (moment.step, moment.phase) != (other.step, other.phase), abs(moment.total - other.total)
 
 
 def _stairs(heights: Sequence[float], x: Scale, y: Scale) -> list[str]:
-    return [f"{x(at + side)},{y(height)}" for at, height in enumerate(heights) for side in (0, 1)]
+    """The SVG points of a step function: the left and the right end of each stair."""
+    points = []
+    for index, height in enumerate(heights):
+        points += [f"{x(index)},{y(height)}", f"{x(index + 1)},{y(height)}"]
+    return points
 
 
 def _phases(moments: Sequence[Moment], x: Scale) -> list[tuple[float, float, str]]:

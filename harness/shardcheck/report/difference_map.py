@@ -1,4 +1,7 @@
-"""Fits any number of parameters and steps on one screen, and never hides the worst."""
+"""The HTML report's heat map of distances from the reference, by parameter and step.
+
+Rows and columns are merged until the map fits on one screen. A merged cell shows its worst value.
+"""
 
 import math
 from collections import defaultdict
@@ -18,7 +21,7 @@ LEVELS = {
     "over": "over tolerance",
     "far": "over 100 times",
 }
-"""From the best to the worst."""
+"""The CSS class and the legend of each kind of cell, from the best to the worst."""
 
 _LONGEST_LABEL = 58
 
@@ -27,6 +30,7 @@ _LONGEST_LABEL = 58
 class Row:
     name: str
     distances: Sequence[float]
+    """For each column, in tolerances. NaN where nothing was compared."""
 
     @property
     def label(self) -> str:
@@ -38,21 +42,24 @@ class Row:
 
     @property
     def first_failure(self) -> float:
+        """The index of the first column that is over tolerance, or infinity."""
         return next((at for at, distance in enumerate(self.distances) if distance > 1), math.inf)
 
 
 @dataclass(frozen=True)
 class DifferenceMap:
     rows: list[Row]
-    """Those that fail earliest come first: the others' errors usually follow from theirs."""
+    """The rows that fail earliest come first, since later errors usually follow from theirs."""
     first_steps: range
-    """That of each column, from 1."""
+    """The first step that each column covers, from 1."""
 
     def is_origin(self, row: Row) -> bool:
-        return row.first_failure == self.rows[0].first_failure < math.inf
+        """Whether the row fails, and no other row fails earlier."""
+        return math.isfinite(row.first_failure) and row.first_failure == self.rows[0].first_failure
 
     @property
     def left(self) -> int:
+        """The x coordinate of the first column, to the right of the labels."""
         return round(max(len(row.label) for row in self.rows) * CHARACTER_WIDTH + 12)
 
     @property
@@ -63,10 +70,9 @@ class DifferenceMap:
 def difference_map(differences: Mapping[str, Sequence[float]]) -> DifferenceMap:
     count = max(map(len, differences.values()))
     stride = math.ceil(count / MOST_COLUMNS) or 1
-    rows = [
-        Row(name, [_worst(values[at : at + stride]) for at in range(0, count, stride)])
-        for name, values in differences.items()
-    ]
+    rows = []
+    for name, values in differences.items():
+        rows.append(Row(name, [_worst(values[at : at + stride]) for at in range(0, count, stride)]))
     shown = sorted(_limited(_folded(rows)), key=lambda row: row.first_failure)
     return DifferenceMap(shown, range(1, count + 1, stride))
 
@@ -84,17 +90,19 @@ def _folded(rows: list[Row]) -> list[Row]:
 
 
 def _limited(rows: list[Row]) -> list[Row]:
+    """Keeps the rows that fail earliest and worst, and merges all the others into one."""
     if len(rows) <= MOST_ROWS:
         return rows
     ranked = sorted(rows, key=lambda row: (-row.first_failure, _badness(_worst(row.distances))))
-    others = ranked[: 1 - MOST_ROWS]
+    others = ranked[: -(MOST_ROWS - 1)]
     hidden = {row.name for row in others}
     rest = _merged(f"({counted(len(others), 'other')})", others)
     return [*(row for row in rows if row.name not in hidden), rest]
 
 
 def _merged(name: str, rows: Iterable[Row]) -> Row:
-    return Row(name, list(map(_worst, zip(*(row.distances for row in rows), strict=True))))
+    columns = zip(*(row.distances for row in rows), strict=True)
+    return Row(name, [_worst(column) for column in columns])
 
 
 def _worst(distances: Iterable[float]) -> float:

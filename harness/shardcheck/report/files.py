@@ -10,7 +10,7 @@ from shardcheck.report.annotations import defused
 
 
 def require_writable(path: Path) -> None:
-    """Call it before the run, so that no result is lost to a mistyped path."""
+    """Raises BadInput if `write` would fail. Called before a run, so that no result is lost."""
     try:
         target = path.resolve()
         folder = next(parent for parent in target.parents if parent.exists())
@@ -35,7 +35,8 @@ def write(path: Path, text: str) -> None:
         if _is_stream(path):
             sys.stdout.flush()
             with path.open("ab") as stream:
-                # The stream may be a terminal or a job's log, which would obey a script's text.
+                # The stream may be a terminal or a CI log, which would obey escape codes or
+                # workflow commands in the checked script's output.
                 stream.write(defused(text).encode())
         else:
             _replace(path.resolve(), text.encode(errors="backslashreplace"))

@@ -13,7 +13,7 @@ from shardcheck.report.model import Report
 
 
 def to_html(reports: Sequence[Report], allowed: Sequence[Report] = ()) -> str:
-    """`allowed` are runs that did not pass, in tests that did."""
+    """`allowed` are the reports that did not pass although their pytest tests did."""
     page = _page().render(reports=summary.worst_first(reports), allowed=allowed)
     return summary.printable(page)
 
@@ -34,6 +34,7 @@ def _page() -> jinja2.Template:
 
 
 def _prose(text: str) -> Markup:
+    """Escapes `text`, and sets its `quoted` parts as code."""
     pieces = enumerate(summary.quoted_pieces(text))
     code = Markup("<code>{}</code>")
     return Markup().join(code.format(piece) if index % 2 else piece for index, piece in pieces)

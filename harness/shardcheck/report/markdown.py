@@ -1,6 +1,7 @@
 """Reports as GitHub-flavoured Markdown, for a job summary or a comment."""
 
 import html
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -29,10 +30,11 @@ _NUMBERED_ITEM = re.compile(r"^(\d+)(?=[.)](?:\s|$))")
 _SAFE_IN_BACKTICKS = re.compile(r"[^`|<>&\n]+")
 
 Blocks = Iterator[str]
+"""Paragraphs, tables and lists. Empty ones are dropped, and the rest joined by blank lines."""
 
 
 def to_markdown(reports: Sequence[Report], allowed: Sequence[Report] = ()) -> str:
-    """`allowed` are runs that did not pass, in tests that did."""
+    """`allowed` are the reports that did not pass although their pytest tests did."""
     alone = len(reports) == 1 and not allowed
     blocks = _report(reports[0], "##") if alone else _many(reports, allowed)
     document = "\n\n".join(filter(None, blocks)) + "\n"
@@ -104,7 +106,7 @@ def _finding(finding: Finding) -> Blocks:
 def _losses(report: Report) -> str:
     curves = (report.fsdp_loss, report.reference_loss)
     count = max(map(len, curves))
-    shown = sorted({*range(0, count, -(-count // _MOST_LOSSES)), count - 1})
+    shown = sorted({*range(0, count, math.ceil(count / _MOST_LOSSES)), count - 1})
     rows = ((str(step + 1), *(_loss(curve, step) for curve in curves)) for step in shown)
     return _table(("Step", "FSDP", "Reference"), rows)
 
@@ -162,6 +164,7 @@ def _bullets(items: Iterable[str]) -> str:
 
 
 def _folded(label: str, block: str) -> Blocks:
+    """A section that is collapsed until the reader opens it."""
     if block:
         yield from (f"<details><summary>{label}</summary>", block, "</details>")
 
@@ -190,4 +193,5 @@ def _escaped(text: str) -> str:
 
 
 def preformatted(text: str) -> str:
-    return text.strip() and f"<pre>{html.escape(summary.printable(text), quote=False)}</pre>"
+    escaped = html.escape(summary.printable(text), quote=False)
+    return f"<pre>{escaped}</pre>" if text.strip() else ""

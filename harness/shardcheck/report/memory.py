@@ -8,10 +8,9 @@ from shardcheck.data.memory import NOT_COUNTED, PARTS, Memory, Moment, Part, Rem
 from shardcheck.data.quantities import format_bytes
 from shardcheck.options import Workload as Workload  # Programs import it from here too.
 from shardcheck.report.columns import aligned
-from shardcheck.report.model import Report
 
 _BAR_WIDTH = 60
-# Neighbours differ in their glyph too, for a log without colours.
+# The glyph and the colour of each part. The glyphs differ too, for a log that has no colours.
 _INKS: Mapping[Part, tuple[str, str]] = {
     "parameters": ("█", "blue"),
     "gradients": ("▓", "magenta"),
@@ -23,14 +22,11 @@ _INKS: Mapping[Part, tuple[str, str]] = {
 }
 
 
-def memory_lines(report: Report) -> Iterator[Text]:
-    if (memory := report.memory) is None:
-        return
+def memory_lines(memory: Memory) -> Iterator[Text]:
     peak = f"{format_bytes(memory.peak_bytes)} per rank"
     caveat = "; loading takes more" if memory.needed_bytes > memory.peak_bytes else ""
     yield Text.assemble((f"Memory  {peak}", "bold"), f" at the peak, {memory.peak.where}{caveat}")
-    scale = max(memory.needed_bytes, memory.limit_bytes or 0, 1)
-    yield from _bars(memory, scale)
+    yield from _bars(memory)
     yield Text()
     yield from _parts(memory.running)
     if memory.host_bytes:
@@ -43,7 +39,8 @@ def memory_lines(report: Report) -> Iterator[Text]:
         yield from aligned(map(_remedy, ranked))
 
 
-def _bars(memory: Memory, scale: int) -> Iterator[Text]:
+def _bars(memory: Memory) -> Iterator[Text]:
+    scale = max(memory.needed_bytes, memory.limit_bytes or 0, 1)  # The bytes of a full bar.
     moments = {"loading": memory.loading, memory.running.phase: memory.running}
     rows = [
         [Text(label, "dim"), Text(format_bytes(moment.total)), _bar(moment, scale)]
@@ -66,15 +63,12 @@ def _bar(moment: Moment, scale: int) -> Text:
 
 def _parts(moment: Moment) -> Iterator[Text]:
     yield Text(f"  The {format_bytes(moment.total)} {moment.where}:")
-    rows = [
-        [
-            Text.assemble(_INKS[part], f" {PARTS[part]}"),
-            Text(format_bytes(nbytes)),
-            Text(f"{nbytes / max(moment.total, 1):.0%}", "dim"),
-        ]
-        for part, nbytes in moment.parts.items()
-        if nbytes or part != "other"
-    ]
+    rows = []
+    for part, nbytes in moment.parts.items():
+        if nbytes or part != "other":
+            label = Text.assemble(_INKS[part], f" {PARTS[part]}")
+            share = Text(f"{nbytes / max(moment.total, 1):.0%}", "dim")
+            rows.append([label, Text(format_bytes(nbytes)), share])
     yield from aligned(rows, right=(1, 2))
 
 

@@ -1,7 +1,5 @@
 """The result of a check, as plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -14,11 +12,14 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 Outcome = Literal["pass", "fail", "skipped"]
 
 SCHEMA = 1
+"""The version of the JSON report."""
 __all__ = ["SCHEMA", "Finding", "Location", "Outcome", "Report", "Verdict"]
 
 
 @dataclass(frozen=True)
 class Report:
+    """What `verify`, `run`, `plan` and `memory` return, and every renderer reads."""
+
     title: str
     backend: str
     devices: tuple[str, ...]
@@ -41,6 +42,7 @@ class Report:
     output: str = ""
     """The end of what the FSDP ranks printed."""
     strict: bool = False
+    """Warnings fail the report too."""
     plan: Plan | None = None
     plan_changes: tuple[PlanChange, ...] = ()
     """How `plan` and `memory` differ from a baseline."""
@@ -61,14 +63,14 @@ class Report:
         return [finding.cause for finding in self.findings if finding.cause]
 
     def __str__(self) -> str:
-        from shardcheck.report.text import to_text
+        from shardcheck.report.text import render  # That module imports this one, and rich.
 
-        return to_text(self)
+        return render(self).plain
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}: {'; '.join(each.headline for each in self.findings)}>"
 
-    def with_check(self, check: str, findings: Iterable[Finding] = ()) -> Report:
+    def with_check(self, check: str, findings: Iterable[Finding] = ()) -> "Report":
         """This report with one more check, which fails if any of its findings is an error."""
         added = tuple(findings)
         failed = any(finding.severity == "error" for finding in added)
@@ -77,7 +79,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
-        return {
+        result = {
             "schema": SCHEMA,
             "title": self.title,
             "verdict": self.verdict,
@@ -92,7 +94,10 @@ class Report:
             "findings": [finding.to_dict() for finding in self.findings],
             "doubts": list(self.doubts),
             "notes": list(self.notes),
-            **({"plan": self.plan.to_dict()} if self.plan else {}),
-            **({"plan_changes": list(map(vars, self.plan_changes))} if self.plan else {}),
-            **({"memory": self.memory.to_dict()} if self.memory else {}),
         }
+        if self.plan:
+            result["plan"] = self.plan.to_dict()
+            result["plan_changes"] = [vars(change) for change in self.plan_changes]
+        if self.memory:
+            result["memory"] = self.memory.to_dict()
+        return result

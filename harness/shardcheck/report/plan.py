@@ -4,41 +4,39 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from shardcheck.data.plan import DRY_RUN, NAME_LISTS, Candidate, Plan, PlanChange, UnitGroup
+from shardcheck.data.plan import NAME_LISTS, Candidate, Plan, PlanChange, UnitGroup
 from shardcheck.data.quantities import counted, format_bytes, format_count
 from shardcheck.report.columns import aligned
-from shardcheck.report.model import Report
 
 _MOST_NAMES = 8
 _MOST_CANDIDATES = 12
 _MARKS = {"added": ("+", "green"), "changed": ("~", "yellow")}
 
 
-def plan_lines(report: Report) -> Iterator[Text]:
-    if (plan := report.plan) is None:
-        return
+def plan_lines(plan: Plan, changes: Sequence[PlanChange]) -> Iterator[Text]:
     size = f"{format_count(plan.parameters)} parameters in {counted(plan.unit_count, 'unit')}"
     yield Text.assemble(("Plan", "bold"), f"  {size}, on {counted(plan.world_size, 'rank')}")
     if plan.units:
-        yield from _tree(plan.units, report.plan_changes)
+        yield from _tree(plan.units, changes)
         yield Text()
     yield from aligned([Text(label, "dim"), Text(fact)] for label, fact in _facts(plan))
-    if plan.candidates and report.backend == DRY_RUN:
+    if plan.candidates:
         yield Text()
         yield Text.assemble(("Which class to wrap", "bold"), "  each with the root")
         yield from _candidates(plan.candidates)
 
 
 def _tree(groups: Sequence[UnitGroup], changes: Sequence[PlanChange]) -> Iterator[Text]:
-    """A setting that all units share is said once, among the facts."""
+    """The table of units. A setting that all units share gets no column: `_facts` says it once."""
     settings = [name for name in ("strategy", "precision") if _shared(groups, name) is None]
     marks = {change.unit: _MARKS[change.kind] for change in changes if change.kind in _MARKS}
     headings = ("unit", "class", "count", "parameters", *settings)
     rows = [[Text(heading, "dim") for heading in headings]]
     for index, group in enumerate(groups):
         name = Text.assemble((_branches(groups, index), "dim"), group.name)
-        if mark := marks.get(group.name):
-            name.append(f" {mark[0]}").stylize(mark[1], -len(group.name) - 2)
+        if group.name in marks:
+            sign, colour = marks[group.name]
+            name.append(f" {sign}").stylize(colour, -len(f"{group.name} {sign}"))
         cells = [group.kind, f"{group.count:,}", format_count(group.parameters)]
         cells += [getattr(group, setting) for setting in settings]
         rows.append([name, *map(Text, cells)])
@@ -46,7 +44,10 @@ def _tree(groups: Sequence[UnitGroup], changes: Sequence[PlanChange]) -> Iterato
 
 
 def _branches(groups: Sequence[UnitGroup], index: int) -> str:
+    """The lines of the tree that are drawn to the left of one group's name."""
+
     def continues(depth: int) -> bool:
+        """Whether another group follows at this depth, under the same parent."""
         later = (group.depth for group in groups[index + 1 :] if group.depth <= depth)
         return next(later, 0) == depth
 
@@ -57,6 +58,7 @@ def _branches(groups: Sequence[UnitGroup], index: int) -> str:
 
 
 def _shared(groups: Sequence[UnitGroup], setting: str) -> str | None:
+    """The value of a setting, if it is the same in all units that have parameters."""
     values: set[str] = {getattr(group, setting) for group in groups if group.parameters}
     return values.pop() if len(values) == 1 else None
 
@@ -83,6 +85,7 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _labelled(label: str, facts: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """One row for each fact, with the label only in the first."""
     return (("" if index else label, fact) for index, fact in enumerate(facts))
 
 

@@ -1,4 +1,4 @@
-"""The few words that every rendering says about a report."""
+"""The phrases and orderings that the text, Markdown and HTML renderings share."""
 
 import re
 from collections import Counter
@@ -17,11 +17,12 @@ _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 def printable(text: str) -> str:
+    """Escapes the characters with which a script's text could control a terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def quoted_pieces(text: str) -> list[str]:
-    """Prose and `code` in turn, beginning with prose."""
+    """Splits at backticks. The pieces at even indices are prose, and those at odd ones are code."""
     return re.split(r"(?<!`)`([^`\n]+)`(?!`)", text)
 
 
@@ -35,7 +36,10 @@ def headline(report: Report) -> str:
 
 
 def good_news(report: Report) -> str:
-    """What passed. A reviewer who is stopped by a baseline wants to know if training is right."""
+    """What passed, or "" if training is at fault or in doubt.
+
+    A failed baseline does not count, since its reviewer wants to know whether training is right.
+    """
     faults = (each for each in report.findings if report.strict or each.severity == "error")
     if report.doubts or any(each.check != "baseline" for each in faults):
         return ""
@@ -50,6 +54,7 @@ def of_findings(findings: Iterable[Finding]) -> str:
 
 
 def setup(report: Report) -> str:
+    """As in "FSDP2, 3 units, 2 ranks, gloo on cpu, 4 steps"."""
     if not report.world_size:
         return "not run"
     fsdp = report.fsdp_version and f"FSDP{report.fsdp_version}, {counted(report.units, 'unit')}"
@@ -64,9 +69,12 @@ def hardware(report: Report) -> str:
 
 
 def place(finding: Finding) -> str:
+    """As in "step 2, rank 0, train.py:30"."""
     counts = {"step": finding.step, "rank": finding.rank}
     parts = [f"{name} {number}" for name, number in counts.items() if number is not None]
-    return ", ".join([*parts, *([str(finding.location)] if finding.location else [])])
+    if finding.location:
+        parts.append(str(finding.location))
+    return ", ".join(parts)
 
 
 def errors_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -88,6 +96,7 @@ def tally(reports: Sequence[Report], allowed: Sequence[Report] = ()) -> str:
 
 
 def plan_title(report: Report) -> str:
+    """A shrunken model may have been run, while the plan describes the full one."""
     is_as_run = report.plan and report.plan.unit_count == report.units
     return "Units" if is_as_run else "Units at full size"
 
@@ -107,7 +116,7 @@ def special_parameters(plan: Plan) -> dict[str, tuple[str, ...]]:
 
 
 def memory_in_words(memory: Memory) -> str:
-    """What follows the size of the peak."""
+    """The sentences that follow the size of the peak, beginning with "per rank"."""
     other = memory.running if memory.peak is memory.loading else memory.loading
     sentences = [
         f"per rank, {memory.peak.where}",

@@ -21,19 +21,16 @@ _CHECKS_IN_A_ROW = 3
 _OUTPUT_LINES = 15
 
 
-def to_text(report: Report) -> str:
-    return render(report).plain
-
-
 def render(report: Report) -> Text:
-    """The verdict comes last, where the eye is when the command ends."""
+    """The verdict comes last, so that it is on the screen when the command ends."""
+    plan = report.plan if report.backend == DRY_RUN else None
     sections = [
         [Text.assemble((report.title, "bold"), f": {summary.setup(report)}")],
-        list(plan_lines(report)) if report.backend == DRY_RUN else [],
-        list(memory_lines(report)),
+        list(plan_lines(plan, report.plan_changes)) if plan else [],
+        list(memory_lines(report.memory)) if report.memory else [],
         _losses(report),
         _checks(report),
-        [line for note in report.notes for line in _labelled("note", "dim", note)],
+        [Text("\n").join(_labelled("note", "dim", note)) for note in report.notes],
         _output(report),
         *(list(_finding(finding)) for finding in summary.errors_first(report.findings)),
         *(list(_labelled("DOUBT", "bold yellow", doubt)) for doubt in report.doubts),
@@ -43,6 +40,7 @@ def render(report: Report) -> Text:
 
 
 def _losses(report: Report) -> list[Text]:
+    """A table of the two losses at a few evenly spaced steps."""
     count = max(len(report.fsdp_loss), len(report.reference_loss))
     shown = min(count, _MOST_LOSSES)
     steps = [round(index * (count - 1) / max(1, shown - 1)) for index in range(shown)]
@@ -65,7 +63,7 @@ def _checks(report: Report) -> list[Text]:
         Text.assemble((outcome[:4], _STYLES[outcome]), f" {name}")
         for name, outcome in report.checks.items()
     ]
-    cells += [Text()] * (-len(cells) % _CHECKS_IN_A_ROW)
+    cells += [Text()] * (-len(cells) % _CHECKS_IN_A_ROW)  # Fills the last row.
     rows = [cells[at : at + _CHECKS_IN_A_ROW] for at in range(0, len(cells), _CHECKS_IN_A_ROW)]
     return list(aligned(rows))
 
@@ -84,7 +82,7 @@ def _finding(finding: Finding) -> Iterator[Text]:
         yield from _wrapped(f"- {symptom}", "dim")
     for line in (finding.traceback or "").splitlines():
         yield Text(_INDENT + summary.printable(line), "dim")
-    # A fix may hold a command, which must survive being copied.
+    # The fix is not wrapped, since it may hold a command that the user will copy.
     yield Text.assemble(_INDENT, ("Fix: ", "bold"), summary.printable(finding.fix))
 
 
@@ -108,6 +106,7 @@ def _verdict(report: Report) -> Text:
 
 
 def _labelled(label: str, style: str, text: str) -> Iterator[Text]:
+    """`text`, wrapped and indented, with the label in the indent of its first line."""
     lines = [line for part in text.splitlines() for line in _wrapped(part)]
     yield Text.assemble((label.ljust(len(_INDENT)), style), lines[0][len(_INDENT) :])
     yield from lines[1:]
