@@ -1,7 +1,7 @@
 """Reads FSDP's units and local shards.
 
-Nothing here gathers or reshards: `state_dict()`, `summon_full_params` and `reshard()` each
-heal real faults when they are used to look.
+Nothing here unshards or reshards. `state_dict()`, `summon_full_params` and `reshard()` all change
+FSDP's state, so inspecting a model through them would hide some real faults.
 """
 
 from typing import Any
@@ -25,7 +25,8 @@ class _Fsdp2Parameter(LocalParameter):
 
     @property
     def handle(self) -> Tensor:
-        # FSDP only notices a parameter that was replaced after wrapping at the first forward.
+        # If the program replaces a parameter after wrapping, FSDP updates `sharded_param` only at
+        # the first forward. Until then the module holds the one that will be trained.
         current = tensor_in(self.slots[0])
         is_sharded = self._fsdp_param.sharded_state.name == "SHARDED"
         sharded: Tensor = self._fsdp_param.sharded_param
@@ -33,6 +34,8 @@ class _Fsdp2Parameter(LocalParameter):
 
 
 class _Fsdp1Parameter(LocalParameter):
+    """One original parameter's part of this rank's shard of a `FlatParameter`."""
+
     def __init__(self, flat: Any, index: int) -> None:
         info = flat._param_infos[index]
         shared = [
@@ -46,6 +49,7 @@ class _Fsdp1Parameter(LocalParameter):
         self._numel: int = shard.numel_in_shard or 0
         self._offset: int = shard.offset_in_shard or 0
         self._start: int = shard.intra_param_start_idx or 0
+        # FSDP1 flattens a non-contiguous parameter, such as a channels-last one, in memory order.
         strides = flat._strides[index]
         by_stride = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
         self._order = None if flat._contiguities[index] else by_stride
@@ -74,9 +78,9 @@ class _Fsdp1Parameter(LocalParameter):
 
     def gradient(self) -> Tensor | None:
         gradient, flat = self.handle.grad, self._flat
-        # A gradient of another size is one that `no_sync` has left unreduced.
         if gradient is None:
             return None
+        # A gradient of another size than the shard is one that `no_sync` has left unreduced.
         if self.handle is self._flat:
             return self._cut(gradient) if gradient.shape == flat._sharded_size else None
         return self._flattened(gradient) if gradient.numel() == self._numel else None
@@ -91,9 +95,11 @@ class _Fsdp1Parameter(LocalParameter):
 
 
 class Fsdp1Unit:
+    """A `FullyShardedDataParallel` wrapper, behind the same interface as `Fsdp2Unit`."""
+
     def __init__(self, wrapper: FullyShardedDataParallel) -> None:
         self.core: Any = wrapper._handle
-        """The object that runs this unit's collectives."""
+        """The `FlatParamHandle`, which runs this unit's collectives."""
         self.modules: tuple[nn.Module, ...] = (wrapper,)
         self._wrapper: Any = wrapper
 
@@ -102,11 +108,12 @@ class Fsdp1Unit:
         return [_Fsdp1Parameter(flat, index) for index in range(flat._num_params)]
 
     @property
-    def gathered(self) -> bool:
+    def is_unsharded(self) -> bool:
         return bool(self.core._training_state.name != "IDLE")
 
     @property
     def syncs(self) -> bool:
+        """Whether backward reduces the gradients, which it does not under `no_sync`."""
         return bool(self._wrapper._sync_gradients)
 
     @property
@@ -114,7 +121,7 @@ class Fsdp1Unit:
         return torch.device(self._wrapper.compute_device)
 
     def wait_for_gradients(self) -> None:
-        """FSDP1 has done so by the end of every backward."""
+        """FSDP1 has already waited for its reductions when backward returns."""
 
     @property
     def settings(self) -> UnitSettings:
@@ -138,6 +145,8 @@ class Fsdp1Unit:
 
 
 class Fsdp2Unit:
+    """An `FSDPParamGroup`, behind the same interface as `Fsdp1Unit`."""
+
     def __init__(self, group: Any) -> None:
         self.core: Any = group
         self.modules: tuple[nn.Module, ...] = tuple(group.modules)
@@ -146,7 +155,7 @@ class Fsdp2Unit:
         return [_Fsdp2Parameter(fsdp_param) for fsdp_param in self.core.fsdp_params]
 
     @property
-    def gathered(self) -> bool:
+    def is_unsharded(self) -> bool:
         return bool(self.core.is_unsharded)
 
     @property
@@ -207,7 +216,7 @@ def is_fsdp_module(module: nn.Module) -> bool:
 
 
 def casts_to_half(module: nn.Module) -> bool:
-    """Whether it is a unit whose policy rounds its inputs or buffers to 16 bits."""
+    """Whether the module is a unit whose policy rounds its inputs or buffers to 16 bits."""
     if isinstance(module, FullyShardedDataParallel):
         dtypes = [module.mixed_precision.param_dtype, module.mixed_precision.buffer_dtype]
     elif isinstance(module, FSDPModule):
@@ -218,6 +227,7 @@ def casts_to_half(module: nn.Module) -> bool:
 
 
 def _param_groups(module: FSDPModule) -> list[Any]:
+    """Newer versions of torch allow several groups for each module."""
     state: Any = module._get_fsdp_state()
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)

@@ -35,7 +35,7 @@ def set_ranks_per_node(ranks_per_node: int) -> None:
 
 
 def enable_fsdp_on_cpu() -> None:
-    # A build for CUDA or MPS would put FSDP2's default mesh there.
+    # A torch build for CUDA or MPS would put FSDP2's default mesh on that accelerator.
     override(torch._C, "_get_accelerator", lambda check=False: _CPU)
     patch(fully_sharded_data_parallel, "_init_device_handle", _forcing(device_id=_CPU))
     override(_init_utils, "_warn_cpu_init", returning(None))
@@ -45,7 +45,8 @@ def enable_fsdp_on_cpu() -> None:
     override(torch.Tensor, "pin_memory", lambda tensor, device=None: tensor)
     override(torch.Tensor, "record_stream", returning(None))
     override(torch.cpu.Stream, "synchronize", returning(None), is_new=True)
-    # FSDP1 tells an offloaded gradient by its device, and would add it to the next step's.
+    # FSDP1 recognises an offloaded gradient by its device. With everything on the CPU, FSDP1 would
+    # add a stale gradient to the next step's.
     patch(_flat_param.FlatParamHandle, "__init__", _forcing(offload_params=False))
 
     # State dicts count on `.cpu()` to copy a gathered buffer, and then free or reuse that buffer.
@@ -63,7 +64,10 @@ def _forcing(**forced: object) -> Function:
 
 
 def divide_after_summing() -> None:
-    """FSDP2 would ask for PREMUL_SUM, which only NCCL has. A sum and a division do the same."""
+    """Makes FSDP2 apply a custom divide factor on gloo, as a sum followed by a division.
+
+    FSDP2 would otherwise ask for PREMUL_SUM, which only NCCL has.
+    """
 
     @patched(_fsdp_collectives, "_get_gradient_divide_factors")
     def choose(original: Any, /, *args: Any, **kwargs: Any) -> Any:

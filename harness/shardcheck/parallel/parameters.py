@@ -1,6 +1,6 @@
 """A model's modules and parameters as one rank holds them, whatever has wrapped the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -12,28 +12,31 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from shardcheck.data.topology import Region
 
 Slot = tuple[nn.Module, str]
-"""A place where a module keeps a tensor."""
+"""A module and the name of its parameter or buffer. A tied parameter has several slots."""
 
+# Where FSDP1, `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
 _WRAPPED_ATTRIBUTES = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 
 
 class LocalParameter:
-    """A parameter as this rank holds it. This base class is one that FSDP does not manage."""
+    """A parameter as this rank holds it. The base class serves those that FSDP does not manage."""
 
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
 
     @property
     def handle(self) -> Tensor:
-        """The tensor that an optimizer must hold to train it."""
+        """The tensor that an optimizer must hold in order to train this parameter."""
         return tensor_in(self.slots[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The unsharded shape."""
         return tuple(self.handle.shape)
 
     @property
     def region(self) -> Region:
+        """The part of the unsharded parameter that `weight` and `gradient` cover."""
         handle = self.handle
         if not isinstance(handle, DTensor):
             return Region((0,) * handle.ndim, self.shape)
@@ -81,6 +84,17 @@ def parameter_slots(module: nn.Module) -> list[Slot]:
         for name, tensor in module._parameters.items()
         if tensor is not None and not isinstance(tensor, FlatParameter | nn.UninitializedParameter)
     ]
+
+
+def slots_under(root: nn.Module) -> Iterator[Slot]:
+    for module in root.modules():
+        yield from parameter_slots(module)
+
+
+def buffers_of(modules: Iterable[nn.Module]) -> Iterator[tuple[Slot, Tensor]]:
+    for module in modules:
+        for name, buffer in module.named_buffers(recurse=False):
+            yield (module, name), buffer
 
 
 def tensor_in(slot: Slot) -> Tensor:

@@ -23,7 +23,11 @@ def block_classes(model: nn.Module) -> tuple[str, ...]:
 
 
 def layers_of(model: nn.Module, *, with_torch_classes: bool = False) -> list[nn.Module]:
-    """Its repeated layers. A class of torch's own, such as `Sequential`, names too many modules."""
+    """The model's repeated layers.
+
+    By default torch's own classes are skipped: wrapping by a class such as `Sequential` would
+    select too many modules.
+    """
     modules = dict(model.named_modules())
     classes, skipped = {}, set()
     for path, module in modules.items():
@@ -47,7 +51,10 @@ def class_names(wrap: Sequence[str]) -> tuple[str, ...]:
 
 
 def require_classes(names: Sequence[str], model: nn.Module, tiny: nn.Module | None = None) -> None:
-    """`tiny` is the counterpart that is trained in place of `model`."""
+    """Raises `BadInput` unless each name is a class that can be a unit of `model`.
+
+    `tiny` is the shrunken model that is trained in place of `model`, and needs the classes too.
+    """
     present = {type(module).__name__: module for module in model.modules()}
     blocks = block_classes(model)
     usual = f"the usual choice is {','.join(blocks) or type(model).__name__}."
@@ -65,6 +72,7 @@ def require_classes(names: Sequence[str], model: nn.Module, tiny: nn.Module | No
 
 
 def _intended(name: str, present: Collection[str], blocks: Collection[str]) -> str | None:
+    """The class that the user probably meant by a misspelt name."""
     same_letters = [known for known in present if known.lower() == name.lower()]
     if same_letters:
         return same_letters[0]
@@ -79,17 +87,18 @@ def modules_of(names: Collection[str], model: nn.Module) -> set[nn.Module]:
 
 def splitting_ties(units: Collection[nn.Module], model: nn.Module) -> set[nn.Module]:
     """The units that share a parameter with a module outside themselves."""
-    owners: dict[nn.Parameter, set[str]] = defaultdict(set)
+    fqns: dict[nn.Parameter, set[str]] = defaultdict(set)
     for path, parameter in model.named_parameters(remove_duplicate=False):
-        owners[parameter].add(path)
+        fqns[parameter].add(path)
     prefixes: dict[nn.Module, tuple[str, ...]] = defaultdict(tuple)
     for path, module in model.named_modules(remove_duplicate=False):
         prefixes[module] += (f"{path}.",)
-    return {
-        unit
-        for unit in units
-        if any(not path.startswith(prefixes[unit]) for p in unit.parameters() for path in owners[p])
-    }
+    splitting = set()
+    for unit in units:
+        for parameter in unit.parameters():
+            if not all(fqn.startswith(prefixes[unit]) for fqn in fqns[parameter]):
+                splitting.add(unit)
+    return splitting
 
 
 Paths = Mapping[str, str]
@@ -120,7 +129,7 @@ def modules_at(paths: Paths, model: nn.Module) -> set[nn.Module]:
     modules = dict(model.named_modules())
     if all(type(modules.get(path)).__name__ == name for path, name in paths.items()):
         return {modules[path] for path in paths}
-    # Layers were dropped, so an index no longer says which layer is which.
+    # The tiny model has fewer layers, so match paths with their indices left out.
     wanted = {(pattern_of(path), name) for path, name in paths.items()}
     return {
         module

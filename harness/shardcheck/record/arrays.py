@@ -13,18 +13,21 @@ from torch import Tensor
 from shardcheck.data.trace import Sample
 
 Array = NDArray[Any]
+Item = TypeVar("Item")
 
-_SAMPLED = 16
+_SAMPLED_ELEMENTS = 16
+_BUCKET_ELEMENTS = 1 << 23
 
 
 def as_array(tensor: Tensor) -> Array:
-    """The same values, exactly. It shares memory with the tensor where it can."""
+    """Exactly the tensor's values, sharing its memory where possible. 16 bits widen to fp32."""
     tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = tensor.to_dense()
     if tensor.is_floating_point() and tensor.itemsize < 4:
         tensor = tensor.float()
-    # `numpy(force=True)` would hold the GIL while it waits for the GPU, and so stop the beats.
+    # Without `.cpu()`, `numpy(force=True)` would hold the GIL while it waits for the GPU, which
+    # stops the thread that sends heartbeats to the watchdog.
     return tensor.contiguous().cpu().numpy(force=True)
 
 
@@ -48,21 +51,16 @@ def digest(values: Array, seed: int = 0) -> int:
 
 
 def sample(values: Array, region: Hashable = None) -> Sample:
-    spaced = values.ravel()[:: math.ceil(values.size / _SAMPLED) or 1]
+    spaced = values.ravel()[:: math.ceil(values.size / _SAMPLED_ELEMENTS) or 1]
     return Sample(region, digest(values), norm(values), spaced.real.astype(np.float64).tobytes())
 
 
-Item = TypeVar("Item")
-
-_ELEMENTS = 1 << 23
-
-
 def bucketed(items: Iterable[Item], numel: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Few collectives for a tiny model, and no second copy of a large one."""
+    """Groups tensors for collectives: few calls for a tiny model, no full copy of a large one."""
     bucket: list[Item] = []
     total = 0
     for item in items:
-        if bucket and total + numel(item) > _ELEMENTS:
+        if bucket and total + numel(item) > _BUCKET_ELEMENTS:
             yield bucket
             bucket, total = [], 0
         bucket.append(item)

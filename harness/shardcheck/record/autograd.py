@@ -1,4 +1,4 @@
-"""What autograd knows and does not publish."""
+"""Questions about the autograd graph and engine that only private APIs can answer."""
 
 import traceback
 from collections.abc import Iterator
@@ -34,11 +34,12 @@ def in_reentrant_checkpoint() -> bool:
 
 
 def leaves_of_failed_backward(error: BaseException) -> Iterator[Tensor]:
+    """The leaf tensors in the graph of the `Tensor.backward` call that raised `error`."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     code = Tensor.backward.__code__
     nodes = [frame.f_locals["self"].grad_fn for frame in frames if frame.f_code is code]
     seen = {None, *nodes}
-    for node in filter(None, nodes):
+    for node in filter(None, nodes):  # Breadth-first: `nodes` grows during the loop.
         if hasattr(node, "variable"):
             yield node.variable
         found = [each for each in dict(node.next_functions) if each not in seen]
@@ -46,31 +47,12 @@ def leaves_of_failed_backward(error: BaseException) -> Iterator[Tensor]:
         nodes += found
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
-def version_of(tensor: Tensor) -> int:
-    """How often it has been changed in place."""
-    return int(tensor._version)
-
-
-def copy_hooks(source: Tensor, target: Tensor) -> None:
-    for hook in (source._backward_hooks or {}).values():
-        target.register_hook(hook)
-
-
-def run_post_accumulate_hooks(parameter: Tensor) -> None:
-    for hook in (parameter._post_accumulate_grad_hooks or {}).values():
-        hook(parameter)
-
-
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
 def in_checkpoint() -> bool:
-    """Asked in a module's forward: whether it runs under activation checkpointing."""
+    """Whether the module forward that is running is under activation checkpointing."""
     if in_backward() or (not torch.is_grad_enabled() and in_reentrant_checkpoint()):
         return True
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -78,7 +60,7 @@ def in_checkpoint() -> bool:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes in the order in which the forward pass makes them."""
+    """The sequence number of the next autograd node. Forward numbers nodes as it creates them."""
     return int(torch._C._autograd._get_sequence_nr())
 
 

@@ -6,18 +6,19 @@ that DTensor uses, and so does not depend on what the Python functions are calle
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from shardcheck.data.events import Collective
+from shardcheck.parallel.parameters import dtype_name
 from shardcheck.patching import override_kernel, patched
-from shardcheck.patching.user_code import module_of, stack
+from shardcheck.patching.user_code import current_user_line, module_of, stack
 from shardcheck.record.trees import tensors_in
 
+# The operators of `torch.ops.c10d`, each with the name that reports use for it.
 _OPERATIONS = {
     "_allgather_base_": "all_gather",
     "_reduce_scatter_base_": "reduce_scatter",
@@ -37,20 +38,12 @@ _OPERATIONS = {
     "reduce_scatter_tensor_coalesced_": "reduce_scatter",
     "scatter_": "scatter",
 }
+# In these operations, correct ranks may pass tensors of different sizes.
 _SIZED_BY_RANK = frozenset({"all_to_all", "barrier", "gather", "scatter"})
 
 
-@dataclass(frozen=True)
-class Call:
-    operation: str
-    group: str
-    members: tuple[int, ...]
-    numel: int | None
-    dtype: torch.dtype
-    nbytes: int
-
-
-def watch_collectives(on_call: Callable[[Call], None]) -> None:
+def watch_collectives(on_call: Callable[[Collective], None]) -> None:
+    """Calls `on_call` before each collective. The event's `unit` is left for the callee to fill."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(op: Any, operation: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,12 +55,13 @@ def watch_collectives(on_call: Callable[[Call], None]) -> None:
         hook = functools.partial(kernel, operator.default, operation)
         override_kernel(operator, "BackendSelect", hook, with_keyset=True)
 
-    # Making a group waits for all its members too.
+    # Creating a process group blocks until all members arrive, so it can hang like a collective.
     @patched(distributed_c10d, "_new_process_group_helper")
     def make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         _, _, members, _, _, name = [*args, kwargs.get("group_name", "")][:6]
         if dist.is_initialized() and dist.get_rank() in members:
-            on_call(Call("new_group", f"new {name}", tuple(members), None, torch.uint8, 0))
+            group, line = f"new {name}", current_user_line()
+            on_call(Collective("new_group", group, tuple(members), None, "uint8", 0, None, line))
         return original(*args, **kwargs)
 
 
@@ -82,18 +76,21 @@ def calling_unit() -> object | None:
     return None
 
 
-def _describe(operation: str, args: tuple[Any, ...]) -> Call:
-    at = next(at for at, arg in enumerate(args) if isinstance(arg, torch.ScriptObject))
-    group = dist.ProcessGroup.unbox(args[at])
-    # Of the input and the output, the larger is the whole tensor.
-    sides: list[list[Tensor]] = [list(tensors_in(side)) for side in args[:at]]
+def _describe(operation: str, args: tuple[Any, ...]) -> Collective:
+    # A c10d operator takes its tensors first, and then the process group as a ScriptObject.
+    group_index = next(i for i, arg in enumerate(args) if isinstance(arg, torch.ScriptObject))
+    group = dist.ProcessGroup.unbox(args[group_index])
+    # Of the input and the output, the larger one is the unsharded tensor.
+    sides = [list(tensors_in(side)) for side in args[:group_index]]
     whole = max(sides, key=lambda side: sum(tensor.numel() for tensor in side))
     numel = sum(tensor.numel() for tensor in whole)
-    return Call(
-        operation,
-        group.group_name,
-        tuple(dist.get_process_group_ranks(group)),
-        None if operation in _SIZED_BY_RANK else numel,
-        whole[0].dtype if whole else torch.uint8,
-        sum(tensor.nbytes for tensor in whole),
+    return Collective(
+        operation=operation,
+        group=group.group_name,
+        members=tuple(dist.get_process_group_ranks(group)),
+        numel=None if operation in _SIZED_BY_RANK else numel,
+        dtype=str(dtype_name(whole[0].dtype)) if whole else "uint8",
+        nbytes=sum(tensor.nbytes for tensor in whole),
+        unit=None,
+        location=current_user_line(),
     )

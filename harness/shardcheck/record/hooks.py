@@ -1,4 +1,4 @@
-"""Lets a listener see any training loop, by patching torch in place.
+"""Monkey-patches torch so that the recorder sees the events of any training loop.
 
 Global module hooks are not enough: they get no keyword arguments, and there are none for
 `backward`, for loss scalers or for the application of FSDP.
@@ -6,9 +6,7 @@ Global module hooks are not enough: they get no keyword arguments, and there are
 
 import inspect
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -27,88 +25,77 @@ from torch.utils.data import DataLoader
 from shardcheck.patching import caller, override, patch, patched
 from shardcheck.patching.user_code import module_of
 
-
-class Listener(Protocol):
-    def enter_module(self, module: nn.Module, inputs: object) -> None: ...
-    def leave_module(self, module: nn.Module, output: object) -> None: ...
-    def before_backward(self, losses: Sequence[Tensor], accumulates: bool) -> None: ...
-    def after_backward(self, completed: bool) -> None: ...
-    def applying_fsdp(self, modules: Sequence[nn.Module]) -> AbstractContextManager[None]: ...
-    def emptying(self, module: nn.Module) -> AbstractContextManager[None]: ...
-    def optimizer_built(self, optimizer: Optimizer) -> None: ...
-    def before_update(self, optimizer: Optimizer) -> None: ...
-    def after_update(self, optimizer: Optimizer) -> None: ...
-    def loss_scaled(self, loss: object, scaled: object) -> None: ...
-    def update_skipped(self) -> None: ...
-    def loading_data(self) -> None: ...
-    def summed(self, part: Tensor, total: Tensor) -> None: ...
+if TYPE_CHECKING:  # The recorder imports this module.
+    from shardcheck.record.recorder import Recorder
 
 
-def listen(listener: Listener) -> None:
-    _listen_to_passes(listener)
-    _listen_to_set_up(listener)
-    _listen_to_updates(listener)
-    _listen_to_sums(listener)
+def listen(recorder: "Recorder") -> None:
+    _listen_to_passes(recorder)
+    _listen_to_set_up(recorder)
+    _listen_to_updates(recorder)
+    _listen_to_sums(recorder)
 
 
-def _listen_to_passes(listener: Listener) -> None:
+def _listen_to_passes(recorder: "Recorder") -> None:
     call: Any = nn.Module._call_impl
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        listener.enter_module(module, (args, kwargs))
+        recorder.enter_module(module, (args, kwargs))
         output = None
         try:
             output = call(module, *args, **kwargs)
         finally:
-            listener.leave_module(module, output)
+            recorder.leave_module(module, output)
         return output
 
     override(nn.Module, "_call_impl", call_module)
 
     @patched(torch.autograd, "_engine_run_backward")
     def run_backward(original: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
-        listener.before_backward(losses, kwargs.get("accumulate_grad", False))
+        recorder.before_backward(losses, kwargs.get("accumulate_grad", False))
         try:
             result = original(losses, *args, **kwargs)
         except BaseException:
-            listener.after_backward(completed=False)
+            recorder.after_backward(completed=False)
             raise
-        listener.after_backward(completed=True)
+        recorder.after_backward(completed=True)
         return result
 
 
-def _listen_to_set_up(listener: Listener) -> None:
+def _listen_to_set_up(recorder: "Recorder") -> None:
     @patched(FullyShardedDataParallel, "__init__")
     def wrap_fsdp1(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-        with listener.applying_fsdp([module]):
+        with recorder.applying_fsdp([module]):
             original(wrapper, module, *args, **kwargs)
 
     @patched(FSDPState, "init")
     def wrap_fsdp2(original: Any, state: Any, modules: Any, *args: Any, **kwargs: Any) -> None:
-        with listener.applying_fsdp(modules):
+        with recorder.applying_fsdp(modules):
             original(state, modules, *args, **kwargs)
 
     @patched(nn.Module, "to_empty")
     def to_empty(original: Any, module: nn.Module, **kwargs: Any) -> Any:
-        with listener.emptying(module):
+        with recorder.emptying(module):
             return original(module, **kwargs)
 
     @patched(nn.Module, "to")
     def to(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Moving to the meta device unties weights, as `to_empty` does.
-        targets = (each for each in (*args, *kwargs.values()) if not isinstance(each, Tensor))
-        if "meta" not in map(str, targets):
+        targets = (str(each) for each in (*args, *kwargs.values()) if not isinstance(each, Tensor))
+        if "meta" not in targets:
             return original(module, *args, **kwargs)
-        with listener.emptying(module):
+        with recorder.emptying(module):
             return original(module, *args, **kwargs)
 
     @patched(DataLoader, "__iter__")
     def iterate(original: Any, loader: Any) -> Any:
-        listener.loading_data()
+        recorder.loading_data()
         return original(loader)
 
 
-def _listen_to_sums(listener: Listener) -> None:
+def _listen_to_sums(recorder: "Recorder") -> None:
+    """Reports the program's own blocking all-reduces of scalars and vectors, such as a norm."""
+
     @patched(dist, "all_reduce")
     def all_reduce(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         package = module_of(caller(sys._getframe())).partition(".")[0]
@@ -117,41 +104,43 @@ def _listen_to_sums(listener: Listener) -> None:
             return original(tensor, *args, **kwargs)
         part = tensor.detach().clone()
         if (pending := original(tensor, *args, **kwargs)) is None:
-            listener.summed(part, tensor)
+            recorder.summed(part, tensor)
         return pending
 
 
-def _listen_to_updates(listener: Listener) -> None:
-    inner_steps: set[type] = set()
+def _listen_to_updates(recorder: "Recorder") -> None:
+    # `before_update` must fire as late as possible, when the gradients are final.
+    patched_bases: set[type] = set()
 
-    def inner_step(original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    def base_step(original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if _stepping_base(optimizer):
-            listener.before_update(optimizer)
+            recorder.before_update(optimizer)
         return original(optimizer, *args, **kwargs)
 
     def before_update(optimizer: Optimizer, *_: object) -> None:
-        # A subclass may clip or average before it calls `super().step()`.
+        # A subclass may clip or average before it calls `super().step()`, so wait for that call.
         if base := _stepping_base(optimizer):
-            if base not in inner_steps:
-                inner_steps.add(base)
-                patch(base, "step", inner_step)
+            if base not in patched_bases:
+                patched_bases.add(base)
+                patch(base, "step", base_step)
             return
-        # Global hooks come first, and the optimizer's own may still change the gradients.
+        # Global hooks like this one run before the optimizer's own hooks, which may still change
+        # the gradients. So append one more hook to the optimizer's own.
         hooks: Any = optimizer._optimizer_step_pre_hooks
-        hooks[__name__] = lambda stepping, *_: listener.before_update(stepping)
+        hooks[__name__] = lambda stepping, *_: recorder.before_update(stepping)
         hooks.move_to_end(__name__)
 
     register_optimizer_step_pre_hook(before_update)
-    register_optimizer_step_post_hook(lambda optimizer, *_: listener.after_update(optimizer))
+    register_optimizer_step_post_hook(lambda optimizer, *_: recorder.after_update(optimizer))
 
     @patched(Optimizer, "__init__")
     def build(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        listener.optimizer_built(optimizer)
+        recorder.optimizer_built(optimizer)
 
     def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
-        listener.loss_scaled(outputs, scaled)
+        recorder.loss_scaled(outputs, scaled)
         return scaled
 
     patch(GradScaler, "scale", scale)
@@ -163,16 +152,16 @@ def _listen_to_updates(listener: Listener) -> None:
         if scaler.is_enabled():
             overflows = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
             if any(overflow.item() for overflow in overflows.values()):
-                listener.update_skipped()
+                recorder.update_skipped()
         return result
 
 
 def _stepping_base(optimizer: Optimizer) -> type | None:
-    """torch's own class, if the optimizer is a subclass whose `step` calls that class's."""
+    """The `torch.optim` base class, if a subclass overrides `step` and calls `super().step()`."""
     kind = type(optimizer)
     base = next(each for each in kind.__mro__ if each.__module__.startswith("torch.optim"))
     if base in (kind, Optimizer):
         return None
     step = inspect.unwrap(kind.step)
-    is_own = not step.__module__.startswith("torch.optim")
-    return base if is_own and {"super", "step"} <= set(step.__code__.co_names) else None
+    is_overridden = not step.__module__.startswith("torch.optim")
+    return base if is_overridden and {"super", "step"} <= set(step.__code__.co_names) else None

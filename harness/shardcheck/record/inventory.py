@@ -1,4 +1,4 @@
-"""Names everything in a live model as the unsharded model would."""
+"""Gives the modules, units and parameters of a live model the FQNs of the unwrapped model."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from shardcheck.parallel.fsdp import LiveUnit, units_in
 from shardcheck.parallel.parameters import (
     LocalParameter,
     Slot,
+    buffers_of,
     class_name,
     dtype_name,
     join_path,
@@ -21,49 +22,54 @@ from shardcheck.parallel.parameters import (
 
 
 class Inventory:
-    """The modules, units and parameters under some roots, each given with its name prefix.
+    """The modules, units and parameters under `roots`, whose keys are prefixes for the FQNs.
 
-    If `anchor` is among the modules, its names start from it, whatever has wrapped it.
+    If `anchor` is among the modules, the FQNs inside it start from it, whatever has wrapped it.
     """
 
     def __init__(self, roots: Mapping[str, nn.Module], anchor: nn.Module | None = None) -> None:
-        self._visits = [pair for name, root in roots.items() for pair in module_paths(root, name)]
-        if base := next((path for path, module in self._visits if module is anchor), ""):
-            self._visits = [
-                (path.removeprefix(base).lstrip(".") if is_within(path, base) else path, module)
-                for path, module in self._visits
-            ]
-        self.paths: dict[nn.Module, str] = {module: path for path, module in self._visits[::-1]}
+        # Each module under each of its paths, parents first.
+        self._visits: list[tuple[str, nn.Module]] = []
+        for prefix, root in roots.items():
+            self._visits += module_paths(root, prefix)
+        base = next((path for path, module in self._visits if module is anchor), "")
+        for index, (path, module) in enumerate(self._visits):
+            if base and is_within(path, base):
+                self._visits[index] = path.removeprefix(base).lstrip("."), module
+        self._modules = list(dict.fromkeys(module for _, module in self._visits))
+        self.paths = {module: path for path, module in reversed(self._visits)}
+        """The first path of each module."""
         self.units = [unit for root in roots.values() for unit in units_in(root)]
         self.parameters: dict[str, LocalParameter] = {}
+        """By FQN, in the order of the modules. A tied parameter has only its first FQN."""
         self.owners: dict[str, LiveUnit] = {}
+        """The unit of each parameter that FSDP manages."""
         self._list_parameters()
 
     def _list_parameters(self) -> None:
-        found = [
-            (unit, parameter)
-            for unit in self.units
-            for parameter in unit.parameters()
-            # A unit keeps the parameters of a module that has since been replaced.
-            if any(module in self.paths for module, _ in parameter.slots)
-        ]
-        managed = {slot for _, parameter in found for slot in parameter.slots}
-        loose: dict[Tensor, list[Slot]] = {}
-        for module in dict.fromkeys(module for _, module in self._visits):
+        managed: dict[LocalParameter, LiveUnit] = {}
+        for unit in self.units:
+            for parameter in unit.parameters():
+                # A unit keeps the parameters of a module that has since been replaced.
+                if any(module in self.paths for module, _ in parameter.slots):
+                    managed[parameter] = unit
+        managed_slots = {slot for parameter in managed for slot in parameter.slots}
+        unmanaged: dict[Tensor, list[Slot]] = {}
+        for module in self._modules:
             for slot in parameter_slots(module):
-                if slot not in managed:
-                    loose.setdefault(tensor_in(slot), []).append(slot)
-        order = {module: index for index, (_, module) in reversed(list(enumerate(self._visits)))}
-        everything = [*found, *((None, LocalParameter(slots)) for slots in loose.values())]
-        for unit, parameter in sorted(everything, key=lambda pair: self._first(pair[1], order)):
-            name = self.name_of(min(parameter.slots, key=lambda slot: order.get(slot[0], 0)))
-            self.parameters[name] = parameter
-            if unit is not None:
-                self.owners[name] = unit
+                if slot not in managed_slots:
+                    unmanaged.setdefault(tensor_in(slot), []).append(slot)
+        order = {module: index for index, module in enumerate(self._modules)}
 
-    @staticmethod
-    def _first(parameter: LocalParameter, order: Mapping[nn.Module, int]) -> int:
-        return min(order.get(module, 0) for module, _ in parameter.slots)
+        def position(slot: Slot) -> int:
+            return order.get(slot[0], 0)
+
+        everything = [*managed, *map(LocalParameter, unmanaged.values())]
+        for parameter in sorted(everything, key=lambda each: min(map(position, each.slots))):
+            name = self.name_of(min(parameter.slots, key=position))
+            self.parameters[name] = parameter
+            if parameter in managed:
+                self.owners[name] = managed[parameter]
 
     def name_of(self, slot: Slot) -> str:
         module, attribute = slot
@@ -71,14 +77,14 @@ class Inventory:
 
     def buffers(self) -> dict[str, Tensor]:
         return {
-            self.name_of((module, name)): local_part(buffer)
-            for module in dict.fromkeys(module for _, module in self._visits)
-            for name, buffer in module.named_buffers(recurse=False)
+            self.name_of(slot): local_part(buffer)
+            for slot, buffer in buffers_of(self._modules)
             if not (buffer.is_meta or isinstance(buffer, nn.UninitializedBuffer))
         }
 
     def layout(self) -> Layout:
-        # The innermost of the modules at one path is the user's own.
+        """The inventory as plain data, for the trace."""
+        # Wrappers share a path with the user's module, which is visited last and so wins.
         classes = {path: class_name(module) for path, module in self._visits}
         members: dict[LiveUnit, list[str]] = {unit: [] for unit in self.units}
         for name, owner in self.owners.items():

@@ -1,7 +1,7 @@
-"""What the recorder asks of whatever checks a run's tensors."""
+"""The interface between the recorder and the oracles, which check a run's tensors."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch.optim import Optimizer
@@ -15,17 +15,19 @@ def epsilon(dtype: torch.dtype) -> float:
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    """The dtype that rounds the most."""
     return max(dtypes, key=epsilon)
 
 
 @dataclass
 class Precision:
-    """The coarsest types that were seen at work."""
+    """The coarsest dtypes that the run has used. float64 stands for none seen so far."""
 
     autocast: torch.dtype = torch.float64
     policy: torch.dtype = torch.float64
-    """Of FSDP's mixed-precision policies."""
+    """The `param_dtype` of FSDP's mixed-precision policies."""
     reduce: torch.dtype = torch.float64
+    """The dtype of the reductions during backward."""
 
 
 @dataclass
@@ -37,21 +39,22 @@ class ComparisonPoint:
     inventory: Inventory
     precision: Precision
     names: Collection[str]
-    norms: Mapping[str, float] = field(default_factory=dict)
-    """Of this rank's gradients, or of its updates."""
+    """The FQNs of the parameters to check."""
+    norms: Mapping[str, float]
+    """The norms of this rank's gradients, or at "update" of its updates. Empty at "start"."""
 
 
 class Oracle:
-    """Knows what a run's tensors should be. Unlike a probe, it may change them.
+    """Knows what a run's tensors should be. Unlike a probe, an oracle may change the tensors.
 
     The methods are in the order of [Note: The life of a step].
     """
 
     needs_weights = True
-    """Whether the trace should keep samples of the weights, which add up over a long run."""
+    """Whether the trace should keep samples of the weights. They take memory in a long run."""
 
     def before_random_draw(self) -> None:
-        """The program is about to make data, or the like, before it has called any model."""
+        """The program may be about to draw random numbers, and has not called a model yet."""
 
     def before_fsdp(self) -> None: ...
     def before_new_model(self) -> None: ...

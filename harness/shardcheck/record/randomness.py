@@ -1,4 +1,4 @@
-"""The global random streams of torch, NumPy and Python."""
+"""The global RNG state of torch, NumPy and Python."""
 
 import random
 import zlib
@@ -16,23 +16,24 @@ from shardcheck.launch.device import device
 @dataclass(frozen=True)
 class RandomState:
     torch: tuple[bytes, ...]
+    """The states of the CPU generator and, if this rank has a GPU, of that GPU's."""
     numpy: Any
     python: Any
 
     @classmethod
     def capture(cls) -> "RandomState":
-        return cls(torch_random_state(), np.random.get_state(), random.getstate())
+        return cls(_torch_random_state(), np.random.get_state(), random.getstate())
 
     def restore(self) -> None:
-        with real_tensors():
+        with _real_tensors():
             for generator, state in zip(_generators(), self.torch, strict=True):
                 generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         np.random.set_state(self.numpy)
         random.setstate(self.python)
 
 
-def torch_random_state() -> tuple[bytes, ...]:
-    with real_tensors():
+def _torch_random_state() -> tuple[bytes, ...]:
+    with _real_tensors():
         return tuple(generator.get_state().numpy().tobytes() for generator in _generators())
 
 
@@ -43,9 +44,10 @@ def _generators() -> list[torch.Generator]:
 
 
 def random_digest() -> int:
-    return zlib.crc32(b"".join(torch_random_state()))
+    """A checksum of torch's RNG state."""
+    return zlib.crc32(b"".join(_torch_random_state()))
 
 
-def real_tensors() -> AbstractContextManager[object]:
-    """Step outside any fake-tensor mode."""
+def _real_tensors() -> AbstractContextManager[object]:
+    """Suspends dispatch modes, since `FakeTensorMode` would turn an RNG state into a fake."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()

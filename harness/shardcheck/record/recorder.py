@@ -2,19 +2,21 @@
 
 [Note: The life of a step]
 A step is one or more backward passes followed by one or more optimizer updates. `hooks.py` turns
-torch's calls into the events below. The recorder keeps the step's numbers in its `Ledger`, tells
-the probes, and gives the oracles a `ComparisonPoint` four times:
+torch's calls into the events below. The recorder collects the step's numbers in a `StepRecord`,
+passes each event on to the probes, and gives the oracles four kinds of `ComparisonPoint`:
 
-    event             what happens                                           point
-    enter_module      a new model is inventoried, and `Start` is sent        "start"
+    event             what happens                                             point
+    enter_module      if there are new parameters, `Start` is emitted          "start"
     before_backward   the loss is added to the step
-    after_backward    the gradients are reduced                              "backward"
-    before_update     the program has clipped or unscaled them               "step"
-    after_update      the step counts as complete
-    close_step        `Step` is sent, and the stop policy is asked           "update"
+    after_backward    the gradients have been reduced, unless under no_sync    "backward"
+    before_update     the program has clipped or unscaled the gradients        "step"
+    after_update      the step counts as complete, as after `update_skipped`
+    close_step        `Step` is emitted, and the stop policy is asked          "update"
 
-A step closes only when the next forward or backward begins, so that whatever the loop does to the
-weights after the optimizer still counts as that step's.
+A complete step stays open until the next forward, backward or call to FSDP, or until the program
+ends, so that whatever the loop does to the weights after the optimizer counts as part of that step.
+There are two exceptions. A scenario's loop calls `close_step` itself. And the last step before the
+stop policy ends the rank closes in `after_update`, if no other update can belong to that step.
 """
 
 import contextlib
@@ -24,7 +26,7 @@ import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Concatenate, ParamSpec
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,32 +38,32 @@ from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
 from shardcheck.parallel import batch_numbers
-from shardcheck.parallel.parameters import dtype_name
-from shardcheck.patching.user_code import current_user_line
 from shardcheck.record.autograd import in_backward
-from shardcheck.record.collectives import Call, calling_unit, watch_collectives
+from shardcheck.record.collectives import calling_unit, watch_collectives
 from shardcheck.record.hooks import listen
 from shardcheck.record.inventory import Inventory
-from shardcheck.record.ledger import Ledger, gradient_norms
 from shardcheck.record.models import Models, outermost
 from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
 from shardcheck.record.probes.probe import Probe
 from shardcheck.record.randomness import random_digest
+from shardcheck.record.step import Snapshot, StepRecord, gradient_norms
 from shardcheck.record.stopping import StopPolicy
 
-Arguments = ParamSpec("Arguments")
+Handler = TypeVar("Handler", bound=Callable[..., None])
 
-# The first step also pays for set-up.
+# Collectives are reported up to this step, since the first step has extra ones for lazy set-up.
 _STEADY_STEP = 2
 
 
 class State(enum.Enum):
+    """What the training loop is doing, like FSDP's own `TrainingState`."""
+
     IDLE = enum.auto()
     FORWARD = enum.auto()
     EVALUATION = enum.auto()
     """A forward without gradients."""
     EVALUATED = enum.auto()
-    """Idle after such a forward. Collectives still do not count as the step's."""
+    """Idle after a forward without gradients. Collectives still do not count as the step's."""
     BACKWARD = enum.auto()
     GRAD = enum.auto()
     """A backward that fills no `.grad` of a known model, as that of `torch.autograd.grad`."""
@@ -75,14 +77,16 @@ class State(enum.Enum):
         return self in (State.BACKWARD, State.GRAD)
 
 
-def _watching(
-    method: Callable[Concatenate["Recorder", Arguments], None],
-) -> Callable[Concatenate["Recorder", Arguments], None]:
-    """Ignore data loaders, and never let the program see, or be blamed for, an error of ours."""
+def _guarded(method: Handler) -> Handler:
+    """Keeps an event handler from running in a data loader's threads or worker processes.
+
+    An exception in the handler ends the rank, so that the program can neither catch our error
+    nor be blamed for it.
+    """
 
     @functools.wraps(method)
-    def watch(self: "Recorder", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        # Backward runs in threads of its own on a GPU.
+    def guard(self: "Recorder", /, *args: Any, **kwargs: Any) -> None:
+        # On a GPU, the autograd engine runs backward in threads of its own.
         is_main = threading.current_thread() is threading.main_thread()
         is_training = is_main or (self._state.is_backward and in_backward())
         if is_training and self.rank.is_this_process:
@@ -92,10 +96,12 @@ def _watching(
                 bug = Ending("bug", repr(error), traceback.format_exc())
                 self.rank.end(self.rank.fault_of_the_machine(error) or bug)
 
-    return watch
+    return cast(Handler, guard)
 
 
 class Recorder:
+    """Patches torch when constructed, and then follows [Note: The life of a step]."""
+
     def __init__(
         self, rank: Rank, oracles: Sequence[Oracle], probes: Sequence[type[Probe]]
     ) -> None:
@@ -104,15 +110,20 @@ class Recorder:
         self._oracles = oracles
         self._probes = [kind(rank.emit) for kind in probes]
         self._models = Models()
-        self._ledger = Ledger()
+        self._step = StepRecord()
+        self._snapshot = Snapshot()
+        self._device_type = device().type
         self._precision = Precision()
-        # One entry for each call that is in progress. A nested call keeps its caller's state,
-        # unless it is a backward.
+        # A stack, with an entry for each module call or backward that is in progress. A nested
+        # call keeps its caller's state, except that a backward inside a forward starts its own.
         self._states = [State.IDLE]
+        # The name of each FSDP unit, by the unit's `core`.
         self._unit_names: dict[object, str] = {}
+        # The operation and the bytes of each collective that FSDP has issued in this step.
         self._collectives: list[tuple[str, int]] = []
-        self._scaled: tuple[object, object] = (None, None)
-        self._steps = self._skipped = self._optimizers = 0
+        # The argument and the result of the latest `GradScaler.scale`.
+        self._last_scaling: tuple[object, object] = (None, None)
+        self._closed_steps = self._skipped_steps = self._optimizers_built = 0
         listen(self)
         watch_collectives(self._note_collective)
 
@@ -124,48 +135,51 @@ class Recorder:
     def _inventory(self) -> Inventory:
         return self._models.inventory
 
-    # What a program may tell us.
+    # Called by the code in `programs/`.
 
     def name_after(self, model: nn.Module) -> None:
-        """Name parameters as this model does, whatever comes to wrap it."""
+        """Makes FQNs start from this model, whatever wraps the model later."""
         self._models.anchor = model
 
     def note(self, text: str) -> None:
         self.rank.emit(Note(text))
 
-    @_watching
+    @_guarded
     def watch_model(self, model: nn.Module) -> None:
-        """Start from the weights as they are now, without waiting for a call."""
+        """Takes the model's current weights as the initial ones, without waiting for a forward."""
         self._models.forget()
         self._add_model(model)
 
-    @_watching
+    @_guarded
     def close_step(self) -> None:
-        if not self._ledger.step.is_complete:
+        """Compares the updated weights and emits the `Step`, if the step is complete."""
+        if not self._step.is_complete:
             return
-        self._skipped += self._ledger.step.skipped
+        self._skipped_steps += self._step.skipped
         for oracle in self._oracles:
             oracle.after_step()
-        moved = self._ledger.movement(self._inventory)
+        moved = self._snapshot.distances(self._inventory)
         for probe in self._probes:
             probe.after_step()
         self._compare("update", moved, moved)
         noise = max((oracle.loss_noise(self._precision) for oracle in self._oracles), default=0.0)
-        step = self._ledger.close(self._inventory, moved, noise)
+        step = self._step.to_step(self._inventory, self._snapshot, moved, noise)
+        self._step = StepRecord()
         if not all(oracle.needs_weights for oracle in self._oracles):
             step = replace(step, moved={}, weights={})
         self.rank.emit(step)
-        self._steps += 1
-        if self._steps <= _STEADY_STEP:
+        self._closed_steps += 1
+        if self._closed_steps <= _STEADY_STEP:
             self.rank.emit(StepCollectives(tuple(self._collectives)))
         self._collectives.clear()
-        if self.stop_policy.is_due(self._steps - self._skipped, self._skipped):
+        if self.stop_policy.is_due(self._closed_steps - self._skipped_steps, self._skipped_steps):
             self.rank.end(Ending("finished"))
 
     def finish(self) -> None:
-        if not self._steps and self._ledger.step.losses:
-            # The program updates the weights by hand, or not at all. The weights will tell which.
-            self._ledger.step.updates += 1
+        if not self._closed_steps and self._step.losses:
+            # No optimizer has stepped: the program updates the weights by hand, or not at all.
+            # Counting an update lets the comparison of the weights show which.
+            self._step.updates += 1
         self.close_step()
 
     def crashed(self, error: BaseException) -> None:
@@ -175,9 +189,9 @@ class Recorder:
                 probe.crashed(error)
             self.close_step()
 
-    # What torch tells us.
+    # Called by the patches in `hooks.py`.
 
-    @_watching
+    @_guarded
     def enter_module(self, module: nn.Module, inputs: object) -> None:
         state = self._state
         if state.is_idle:
@@ -189,7 +203,7 @@ class Recorder:
         for probe in self._probes:
             probe.enter(module, inputs)
 
-    @_watching
+    @_guarded
     def leave_module(self, module: nn.Module, output: object) -> None:
         left = self._states.pop()
         for probe in self._probes:
@@ -203,26 +217,27 @@ class Recorder:
             for oracle in self._oracles:
                 oracle.after_evaluation()
 
-    @_watching
+    @_guarded
     def before_backward(self, losses: Sequence[Tensor], accumulates: bool) -> None:
+        """`accumulates` is false for `torch.autograd.grad`, which leaves `.grad` alone."""
         if self._state.is_backward:
             self._states.append(self._state)
             return
-        self._states.append(
-            State.BACKWARD if accumulates and self._inventory.parameters else State.GRAD
-        )
-        if self._state is State.GRAD:
+        if not (accumulates and self._inventory.parameters):
+            self._states.append(State.GRAD)
             return
+        self._states.append(State.BACKWARD)
         self.close_step()
-        loss, scaled = self._scaled
-        is_scaled = isinstance(loss, Tensor) and losses[0] is scaled
-        self._ledger.step.add_loss([loss] if is_scaled else losses)  # type: ignore[list-item]
+        unscaled, scaled = self._last_scaling
+        if isinstance(unscaled, Tensor) and losses[0] is scaled:
+            losses = [unscaled]
+        self._step.add_loss(losses)
         for probe in self._probes:
             probe.before_backward()
         for oracle in self._oracles:
             oracle.before_backward()
 
-    @_watching
+    @_guarded
     def after_backward(self, completed: bool) -> None:
         left = self._states.pop()
         if self._state.is_backward or left is State.GRAD or not completed:
@@ -235,10 +250,9 @@ class Recorder:
         unsynced = {name for name, unit in inventory.owners.items() if not unit.syncs}
         for oracle in self._oracles:
             unsynced.update(oracle.after_backward())
-        norms = self._ledger.step.reduced = gradient_norms(inventory.parameters)
-        self._compare(
-            "backward", [name for name in self._trainable() if name not in unsynced], norms
-        )
+        norms = self._step.reduced = gradient_norms(inventory.parameters)
+        synced = [name for name in self._trainable() if name not in unsynced]
+        self._compare("backward", synced, norms)
 
     @contextlib.contextmanager
     def applying_fsdp(self, modules: Sequence[nn.Module]) -> Iterator[None]:
@@ -254,74 +268,80 @@ class Recorder:
 
     @contextlib.contextmanager
     def emptying(self, module: nn.Module) -> Iterator[None]:
+        """Surrounds `to_empty` or a move to the meta device, which both discard the weights."""
         for probe in self._probes:
             probe.before_to_empty(module)
         yield
         for probe in self._probes:
             probe.after_to_empty(module)
 
-    @_watching
+    @_guarded
     def optimizer_built(self, optimizer: Optimizer) -> None:
-        self._optimizers += 1
+        self._optimizers_built += 1
         for probe in self._probes:
             probe.optimizer_built(optimizer)
         self.loading_data()
 
-    @_watching
+    @_guarded
     def loading_data(self) -> None:
+        """The program may be about to draw random numbers, for example to shuffle its data."""
         if not self._inventory.parameters:
             for oracle in self._oracles:
                 oracle.before_random_draw()
 
-    @_watching
+    @_guarded
     def summed(self, part: Tensor, total: Tensor) -> None:
-        if self._ledger.step.losses and not self._ledger.step.is_complete:
+        """The program's own `all_reduce` has turned this rank's `part` into `total`."""
+        if self._step.losses and not self._step.is_complete:
             for oracle in self._oracles:
                 oracle.summed(part, total)
 
-    @_watching
+    @_guarded
     def before_update(self, optimizer: Optimizer) -> None:
         if self._state.is_backward:
             self.rank.emit(Unmirrored("the optimizer steps inside backward"))
         # Loading a checkpoint can step an optimizer before there has been any backward.
-        elif self._ledger.step.losses:
+        elif self._step.losses:
             for oracle in self._oracles:
                 oracle.before_update(optimizer)
             for probe in self._probes:
                 probe.before_update(optimizer)
             norms = gradient_norms(self._inventory.parameters)
-            self._ledger.step.applied.update(norms)
+            self._step.applied.update(norms)
             self._compare("step", self._trainable(), norms)
 
-    @_watching
+    @_guarded
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._state.is_backward or not self._ledger.step.losses:
+        if self._state.is_backward or not self._step.losses:
             return
-        self._ledger.step.updates += 1
-        is_last = self.stop_policy.is_due(self._steps - self._skipped + 1, self._skipped)
-        # A fused optimizer skips by itself, and the scaler has yet to say whether it did.
-        if is_last and self._optimizers == 1 and not hasattr(optimizer, "found_inf"):
+        self._step.updates += 1
+        taken = self._closed_steps - self._skipped_steps
+        is_last = self.stop_policy.is_due(taken + 1, self._skipped_steps)
+        # A second optimizer may still step. A fused optimizer, which has `found_inf`, skips an
+        # overflowed update by itself, and only `GradScaler.step` reveals later whether it did.
+        if is_last and self._optimizers_built == 1 and not hasattr(optimizer, "found_inf"):
             self.close_step()
 
-    @_watching
+    @_guarded
     def loss_scaled(self, loss: object, scaled: object) -> None:
-        self._scaled = loss, scaled
+        self._last_scaling = loss, scaled
 
-    @_watching
+    @_guarded
     def update_skipped(self) -> None:
-        self._ledger.step.skipped = bool(self._ledger.step.losses)
+        self._step.skipped = bool(self._step.losses)
 
     def _enter_model(self, module: nn.Module, inputs: object) -> None:
+        """Handles a module call that is inside no other module call and no backward."""
         self.close_step()
         for oracle in self._oracles:
             oracle.before_forward()
         known = self._inventory.parameters
         if self._models.is_new(module):
             self._add_model(outermost(module))
-        elif self._ledger.step.inputs is None and self._models.has_grown():
+        elif self._step.inputs is None and self._models.has_grown():
             self._start(known)
         if module in self._inventory.paths:
-            self._ledger.step.add_inputs(inputs)
+            self._step.add_inputs(inputs)
             for probe in self._probes:
                 probe.before_forward()
 
@@ -333,6 +353,7 @@ class Recorder:
         self._start(known)
 
     def _start(self, known: Collection[str]) -> None:
+        """Emits `Start` for a changed inventory. The `known` FQNs have been compared before."""
         inventory = self._inventory
         layout = inventory.layout()
         if any(parameter.weight().is_meta for parameter in inventory.parameters.values()):
@@ -349,22 +370,17 @@ class Recorder:
         random_state = random_digest()
         for probe in self._probes:
             probe.inventory = inventory
-            probe.start(layout)
+            probe.start()
         self._compare("start", new, {})
-        samples, buffers = self._ledger.open(inventory, new), self._ledger.buffers(inventory)
+        samples, buffers = self._snapshot.start(inventory, new)
         batch = batch_numbers(self.rank.world_size)[self.rank.index]
         self.rank.emit(Start(layout, samples, buffers, random_state, batch))
         dtypes = [getattr(torch, unit.settings.param_dtype or "float64") for unit in layout.units]
         self._precision.policy = coarsest(torch.float64, *dtypes)
 
-    @functools.cached_property
-    def _device_type(self) -> str:
-        return device().type
-
     def _compare(self, kind: Point, names: Collection[str], norms: Mapping[str, float]) -> None:
-        point = ComparisonPoint(
-            kind, self._steps + 1, self._inventory, self._precision, names, norms
-        )
+        step = self._closed_steps + 1
+        point = ComparisonPoint(kind, step, self._inventory, self._precision, names, norms)
         for oracle in self._oracles:
             oracle.compare(point)
 
@@ -372,11 +388,10 @@ class Recorder:
         parameters = self._inventory.parameters
         return [name for name in parameters if parameters[name].handle.requires_grad]
 
-    def _note_collective(self, call: Call) -> None:
+    def _note_collective(self, call: Collective) -> None:
         if self._state.is_backward and call.operation in ("all_reduce", "reduce_scatter"):
-            self._precision.reduce = coarsest(self._precision.reduce, call.dtype)
+            self._precision.reduce = coarsest(self._precision.reduce, getattr(torch, call.dtype))
         unit = self._unit_names.get(calling_unit()) if self._unit_names else None
         if unit and self._state not in (State.EVALUATION, State.EVALUATED):
             self._collectives.append((call.operation, call.nbytes))
-        fields = {**vars(call), "dtype": dtype_name(call.dtype)}
-        self.rank.emit(Collective(**fields, unit=unit, location=current_user_line()))
+        self.rank.emit(replace(call, unit=unit))

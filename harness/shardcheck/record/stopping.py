@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-# A loss scaler halves its way down from 2**16 before it takes a step.
+# `GradScaler` starts at a scale of 2**16, and skips a step each time it has to halve the scale.
+# A run that has skipped more steps than this is not going to train.
 _MOST_SKIPPED_STEPS = 32
 
 
@@ -10,13 +11,13 @@ class StopPolicy:
     """Lets the program run to its own end."""
 
     def is_due(self, taken: int, skipped: int) -> bool:
-        """`taken` counts the steps that changed the weights, `skipped` those of a loss scaler."""
+        """`taken` counts the steps that updated the weights, `skipped` those a scaler skipped."""
         return False
 
 
 @dataclass(frozen=True)
 class StopAfter(StopPolicy):
-    """Ends the rank, wherever the program is."""
+    """Ends the rank after this many steps, wherever the program is."""
 
     steps: int
 

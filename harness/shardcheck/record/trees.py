@@ -12,7 +12,7 @@ from torch.utils import _pytree
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     def map_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, UserDict):  # A tokenizer's output is one.
+        if isinstance(leaf, UserDict):  # Such as a tokenizer's `BatchEncoding`.
             return type(leaf)(map_tensors(function, dict(leaf)))
         return _apply_to_tensors(function, leaf)
 

@@ -8,7 +8,7 @@ import torch
 
 from fixtures.gloo_ranks import Ranks
 from shardcheck.data.topology import Region
-from shardcheck.oracles.reference.comparer import Measure
+from shardcheck.oracles.reference.comparer import Measure, Sums
 
 WEIGHT = np.arange(1, 13, dtype=np.float32).reshape(4, 3)
 WHOLE = Region((0, 0), (4, 3))
@@ -162,7 +162,8 @@ def test_an_element_that_is_not_finite_is_never_rounding(one, theirs, ours, is_f
 
 @pytest.mark.parametrize(("tolerance", "is_noise"), [(3.0, True), (2.99, False), (0.0, False)])
 def test_a_distance_is_noise_up_to_the_tolerance(tolerance, is_noise):
-    found = Measure([12, 1, 9.0, 0.0, 0], replicas=1).difference(1.0, tolerance, 1.0)
+    sums = Sums(numel=12, holders=1, squared=9.0)
+    found = Measure(sums, replicas=1).difference(1.0, tolerance, 1.0)
     assert (found.distance, found.is_noise, found.in_tolerances <= 1) == (3, is_noise, is_noise)
 
 

@@ -1,9 +1,11 @@
 """Lets the user's code treat the reference's parameters as the DTensors that FSDP2 would make.
 
 Programs log `norm.full_tensor()`, assert `placements`, or clip through `to_local()`. The tensors
-stay plain and whole: a local shard is a view, and what is written to it is later shared out.
+stay plain and whole: a local shard is a view, and `share_local_changes` later copies what each
+rank wrote to its view to the other ranks.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,10 +27,12 @@ from shardcheck.patching.user_code import runs_users_code, stack
 from shardcheck.patching.user_only import show_to_users, stand_in
 
 _SHARD = Shard(0)
-"""Its identity marks the placements that were read off a plain tensor."""
+"""Placements that contain this very object were read from a plain tensor, through the facade."""
 
 
 class DTensorFacade:
+    """Patches `Tensor` and `torch.distributed.tensor`, visibly only to the user's code."""
+
     def __init__(self, units: Mapping[object, HollowUnit]) -> None:
         self._units = units
         self._has_lent_shards = False
@@ -56,14 +60,16 @@ class DTensorFacade:
             return
         has_lent = torch.tensor(int(self._has_lent_shards), device="cpu")
         dist.all_reduce(has_lent, group=cpu_group())
-        for tensor, mesh in sharded if has_lent else ():
+        if not has_lent:
+            return
+        for tensor, mesh in sharded:
             whole = torch.zeros_like(tensor, device=mesh.mesh.device_type)
             _shard(whole, mesh).copy_(_shard(tensor.data, mesh))
             dist.all_reduce(whole, group=mesh.shard_process_group)
             tensor.data.copy_(whole)
 
     def _sharded(self) -> Iterator[tuple[Tensor, Any]]:
-        """The parameters and gradients that FSDP2 would shard, each with its mesh."""
+        """The parameters and gradients that FSDP2 would shard, each with its `FSDPMeshInfo`."""
         for unit in self._units.values():
             if isinstance(unit.shell, Fsdp2Unit):
                 for parameter in map(tensor_in, unit.slots):
@@ -89,6 +95,7 @@ class DTensorFacade:
         return *replicated, _SHARD
 
     def _lend(self, tensor: Tensor) -> Tensor:
+        """Gives the user's code this rank's shard as a view, to which that code may write."""
         mesh = self._require_mesh(tensor)
         self._has_lent_shards = True
         return _shard(tensor, mesh)
@@ -109,7 +116,8 @@ class _ForUsers:
 
 
 def _shard(tensor: Tensor, mesh: Any) -> Tensor:
-    rows = -(-len(tensor) // mesh.shard_mesh_size)
+    """The rows that FSDP2 would give this rank."""
+    rows = math.ceil(len(tensor) / mesh.shard_mesh_size)
     return tensor[mesh.shard_mesh_rank * rows :][:rows]
 
 
@@ -121,11 +129,12 @@ def _is_same(tensor: Tensor, other: Tensor) -> bool:
 
 
 def _is_in_forward() -> bool:
-    """There FSDP's own parameters are whole and plain too."""
+    """Inside a forward, real FSDP2's parameters are unsharded plain tensors too."""
     return any(frame.f_code.co_name == "_call_impl" for frame in stack())
 
 
 def _whole_if_imitated(make: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes a plain tensor in place of a DTensor that copies its placements from the facade."""
     made = make(*args, **kwargs)
     if any(leaf is _SHARD for leaf in tree_leaves((args, kwargs))):
         return made.full_tensor().detach().requires_grad_(made.requires_grad)

@@ -4,7 +4,8 @@
 The reference is the user's own program, with its own calls to FSDP. FSDP's shell stays: wrap
 policies, materialisation, `sync_module_states`, the casts of inputs and buffers, and every method
 that a program may call. But no unit gets any parameters, so nothing is flattened, sharded,
-gathered or reduced, and each rank keeps the whole model as plain tensors.
+all-gathered or reduced, and each rank keeps the whole model as plain tensors. The remaining patches
+here redo what FSDP does only for a unit with parameters, such as FSDP1's cast of a unit's inputs.
 
 Two modules put back what training needs. `replicas.py` casts the weights wherever FSDP would
 unshard them, and averages the gradients with a plain all-reduce. `dtensor_facade.py` answers the
@@ -34,22 +35,25 @@ from torch.distributed.utils import _cast_forward_inputs
 from torch.utils import swap_tensors
 
 from shardcheck.parallel.fsdp import Fsdp1Unit, Fsdp2Unit, LiveUnit
-from shardcheck.parallel.parameters import Slot, parameter_slots, put_in, tensor_in
+from shardcheck.parallel.parameters import Slot, parameter_slots, put_in, slots_under, tensor_in
 from shardcheck.patching import patch, patched, returning
 
 
 @dataclass(eq=False)
 class HollowUnit:
+    """A real FSDP unit that was given no parameters, with those that it would have managed."""
+
     shell: LiveUnit
     slots: list[Slot]
-    """Where the parameters are that FSDP would have taken."""
+    """Where the modules keep the parameters that FSDP would have taken."""
 
     def __post_init__(self) -> None:
+        # For each slot, the first slot that holds the same tensor.
         first: dict[Tensor, Slot] = {}
         self._sources = {slot: first.setdefault(tensor_in(slot), slot) for slot in self.slots}
 
     def restore_ties(self) -> None:
-        """A unit keeps the ties that it found, even through `load_state_dict(assign=True)`."""
+        """Ties weights again, as FSDP's ties survive even `load_state_dict(assign=True)`."""
         for slot, source in self._sources.items():
             if slot != source and isinstance(tensor := getattr(*source, None), nn.Parameter):
                 put_in(slot, tensor)
@@ -64,11 +68,12 @@ class HollowUnit:
 
 
 def hollow_out_fsdp(
-    gather: Callable[[HollowUnit], None], release: Callable[[HollowUnit], None]
+    unshard: Callable[[HollowUnit], None], reshard: Callable[[HollowUnit], None]
 ) -> dict[object, HollowUnit]:
-    """Returns the units, which appear as the program wraps its model.
+    """Patches FSDP for the rest of this process. See [Note: The hollow reference].
 
-    `gather` and `release` are called wherever FSDP would unshard and reshard one.
+    The returned dictionary fills as the program wraps its model, keyed by FSDP1's wrapper or
+    FSDP2's parameter group. `unshard` and `reshard` are called wherever FSDP would do so to a unit.
     """
     units: dict[object, HollowUnit] = {}
 
@@ -79,13 +84,14 @@ def hollow_out_fsdp(
         units[group].move_to_storage_device()
 
     patch(FSDPParamGroup, "unshard", returning(None))
-    patch(FSDPParamGroup, "wait_for_unshard", lambda _, group: gather(units[group]))
-    for reshard in ("_to_sharded", "_to_sharded_post_forward"):
-        patch(FSDPParamGroup, reshard, lambda _, group: release(units[group]))
+    patch(FSDPParamGroup, "wait_for_unshard", lambda _, group: unshard(units[group]))
+    for method in ("_to_sharded", "_to_sharded_post_forward"):
+        patch(FSDPParamGroup, method, lambda _, group: reshard(units[group]))
 
     @patched(nn.Module, "_apply")
     def convert(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # A DTensor keeps its identity through `to_empty`, and so its ties and its optimizer.
+        # `to_empty` swaps a DTensor parameter in place, so its ties and its optimizer still refer
+        # to it. A plain parameter is replaced instead, and must be swapped back to match.
         before = {slot: tensor_in(slot) for slot in parameter_slots(module)}
         result = original(module, *args, **kwargs)
         for slot, old in before.items():
@@ -101,11 +107,12 @@ def hollow_out_fsdp(
             units[wrapper] = HollowUnit(Fsdp1Unit(wrapper), _slots_of(params, [module]))
             units[wrapper].move_to_storage_device()
         for param in params:
-            _set_fsdp_flattened(param)  # Tells the enclosing unit that it is taken.
+            _set_fsdp_flattened(param)  # Keeps the enclosing unit from taking this parameter.
 
     @patched(_optim_utils, "_get_fqn_to_fsdp_param_info")
     def flat_parameters(_: Any, model: nn.Module) -> dict[str, Any]:
-        # Loading an optimizer's state finds the ranks through any one flat parameter.
+        # When FSDP1 loads an optimizer's state, it finds the process group through any one flat
+        # parameter. A hollow model has none, so this provides a stand-in.
         wrappers = FullyShardedDataParallel.fsdp_modules(model)
         return {"": SimpleNamespace(state=wrappers[0])} if wrappers else {}
 
@@ -121,16 +128,16 @@ def hollow_out_fsdp(
         precision = wrapper.mixed_precision
         if precision.cast_forward_inputs:
             args, kwargs = _cast_forward_inputs(precision.param_dtype, *args, **kwargs)
-        gather(units[wrapper])
+        unshard(units[wrapper])
         try:
             return original(wrapper, *args, **kwargs)
         finally:
-            release(units[wrapper])
+            reshard(units[wrapper])
 
     return units
 
 
 def _slots_of(parameters: Iterable[Tensor], modules: Sequence[nn.Module]) -> list[Slot]:
     wanted = set(parameters)
-    slots = (slot for root in modules for part in root.modules() for slot in parameter_slots(part))
+    slots = (slot for root in modules for slot in slots_under(root))
     return [slot for slot in slots if tensor_in(slot) in wanted]

@@ -4,24 +4,28 @@
 Two correct runs drift apart once their sums are ordered differently, and Adam or a ReLU turns the
 last bit into any difference at all. So the two runs go side by side. At each `ComparisonPoint` the
 `Leader`, in the FSDP run, sends its shards over a one-way link. The `Follower`, in the reference,
-waits for them, measures them against its whole tensors, and takes over every tensor that differs
-by rounding alone. A correct run is then matched bit for bit at any step, and a faulty one is left
-behind at its first real difference.
+waits for the shards, measures them against its unsharded tensors, and adopts (copies over its own)
+every tensor that differs by rounding alone. A correct run is then matched bit for bit at any step,
+while a real difference is reported and not adopted. At "start" the follower adopts all weights,
+whatever their difference, and the buffers and the RNG state too.
 
 Three kinds of message travel, in the order of the leader's events:
 
-    RandomState   before a draw that precedes the first forward; the follower takes it over
-    Total         the result of the program's own all-reduce between backward and the update
-    Shards        at every point; at "start" with the regions, the buffers and the random state
+    RandomState   before a possible random draw, while no model is known; the follower adopts it
+    Total         the result of the program's own all-reduce of a statistic, such as a norm,
+                  between backward and the update
+    Shards        at every point; at "start" with the regions, the buffers and the RNG state
 
-The follower skips the first two kinds if it has no use for them. If `Shards` are for another point
-than its own, the runs are out of step: it closes the link, and both go on alone.
+The follower drops a message of the first two kinds if it reaches a point without the matching
+event. If `Shards` are for another kind of point than the follower's, the runs are out of step.
+Then, or when a leader has gone, every follower closes its link and both runs go on uncompared.
 """
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -43,10 +47,13 @@ from shardcheck.record.randomness import RandomState
 
 Measures = dict[str, Measure]
 Differences = dict[str, Difference]
+Message = TypeVar("Message")
 
 
 @dataclass(frozen=True)
 class Shards:
+    """One rank's local weights or gradients at a comparison point, by FQN."""
+
     point: Point
     values: Mapping[str, Array | None]
     """None for a missing gradient."""
@@ -54,7 +61,7 @@ class Shards:
     buffers: Mapping[str, Array] = field(default_factory=dict)
     random_state: RandomState | None = None
     reduced_in: torch.dtype = torch.float64
-    """The coarsest type that was summed over ranks; a communication hook may compress."""
+    """The coarsest dtype that was summed over ranks; a communication hook may compress."""
 
 
 @dataclass(frozen=True)
@@ -68,41 +75,33 @@ class Inbox:
     """The reference's end of the link."""
 
     def __init__(self, link: Link) -> None:
-        self._link = link
+        self.link = link
         self._next: object = None
         self.is_out_of_step = False
 
-    def follow_random_state(self) -> None:
-        """Sharded initialisation uses up other random numbers, which would change the batches."""
-        if isinstance(state := self._peek(), RandomState):
-            state.restore()
-            self._next = None
-
-    def total(self) -> Array | None:
-        if not isinstance(total := self._peek(), Total):
+    def take(self, kind: type[Message]) -> Message | None:
+        """Waits for the next message, and consumes it only if it is of this kind."""
+        self._next = self._next or self.link.receive()
+        if not isinstance(message := self._next, kind):
             return None
         self._next = None
-        return total.values
+        return message
 
     def shards(self, point: Point) -> Shards | None:
-        while isinstance(self._peek(), RandomState | Total):
-            self._next = None
+        """The leader's shards for this point. If there are none, closes the link."""
+        while self.take(RandomState) or self.take(Total):
+            pass
         message, self._next = self._next, None
         if isinstance(message, Shards) and message.point == point:
             return message
         self.is_out_of_step |= message is not None
-        self.close()
+        self.link.close()
         return None
-
-    def close(self) -> None:
-        self._link.close()
-
-    def _peek(self) -> object:
-        self._next = self._next or self._link.receive()
-        return self._next
 
 
 class Leader(Oracle):
+    """Sends this rank's tensors to the follower. See [Note: The lock-step protocol]."""
+
     def __init__(self, link: Link, emit: Emit) -> None:
         self._link, self._emit = link, emit
 
@@ -114,9 +113,8 @@ class Leader(Oracle):
 
     def before_update(self, optimizer: Optimizer) -> None:
         if noise := tolerance.optimizer_noise(optimizer):
-            self._emit(
-                Note(f"{type(optimizer).__name__}'s updates are compared only to {noise:.0%}.")
-            )
+            name = type(optimizer).__name__
+            self._emit(Note(f"{name}'s updates are compared only to {noise:.0%}."))
 
     def compare(self, point: ComparisonPoint) -> None:
         inventory = point.inventory
@@ -133,10 +131,11 @@ class Leader(Oracle):
 
 
 class PlainLeader(Leader):
-    """Leads a run that has no FSDP either."""
+    """The leader when neither of the two runs uses FSDP, as in the check for repeatability."""
 
     def compare(self, point: ComparisonPoint) -> None:
-        # Under FSDP, unseeded ranks make one model from their shards. Here rank 0 gives it all.
+        # Unseeded ranks start from different weights. Under FSDP their shards still make up one
+        # model, but without FSDP the ranks agree only if they all take rank 0's weights.
         if point.kind == "start":
             for name in point.names:
                 weight = point.inventory.parameters[name].weight()
@@ -145,25 +144,36 @@ class PlainLeader(Leader):
 
 
 class Follower(Oracle):
+    """Compares and adopts the leader's tensors. See [Note: The lock-step protocol]."""
+
     def __init__(self, link: Link, replicas: Replicas, emit: Emit) -> None:
         self._inbox, self._replicas, self._emit = Inbox(link), replicas, emit
         self._comparer = Comparer()
         self._is_following = True
+        # The norms of the gradients after the latest backward, before any unscaling or clipping.
         self._reduced_norms: Mapping[str, float] = {}
         self._largest_update: dict[str, float] = {}
-        # For the tensors of an optimizer that rounds more coarsely than their own type.
+        # The `optimizer_noise` of each parameter whose optimizer has any.
         self._optimizer_noise: dict[torch.Tensor, float] = {}
 
     def before_random_draw(self) -> None:
-        self._inbox.follow_random_state()
+        # Sharded initialisation consumes other random numbers, which would change the batches.
+        if state := self._inbox.take(RandomState):
+            state.restore()
 
     def summed(self, part: torch.Tensor, total: torch.Tensor) -> None:
-        """A sum over shards, as for a gradient's norm, must not count each whole replica again."""
-        theirs, noise = self._inbox.total(), tolerance.kernel_noise(part.dtype)
-        if theirs is None or theirs.shape != part.shape:
+        """Undoes the program's all-reduce wherever it was meant to add up shards.
+
+        A program may sum a statistic of its shards, such as a squared gradient norm. In the
+        reference each rank's `part` already covers the whole tensor, and so equals the leader's
+        total. Summing it would count every replica again.
+        """
+        theirs = self._inbox.take(Total)
+        if theirs is None or theirs.values.shape != part.shape:
             return
-        ours = as_array(part)
-        assign(total, np.where(np.isclose(ours, theirs, rtol=noise, atol=0), ours, as_array(total)))
+        ours, noise = as_array(part), tolerance.kernel_noise(part.dtype)
+        is_whole = np.isclose(ours, theirs.values, rtol=noise, atol=0)
+        assign(total, np.where(is_whole, ours, as_array(total)))
 
     def before_update(self, optimizer: Optimizer) -> None:
         if noise := tolerance.optimizer_noise(optimizer):
@@ -199,8 +209,8 @@ class Follower(Oracle):
                 size = norm(as_array(weight))
                 allowed = tolerance.kernel_noise(weight.dtype) * size
                 differences[name] = measure.difference(size, allowed, size)
-        # Identical ones are adopted too: each rank has compared only its own shard, and unseeded
-        # ranks differ in all the rest.
+        # Weights that measured as identical are adopted too: each rank has compared only the region
+        # of its leader's shard, and unseeded ranks differ everywhere else.
         self._adopt_weights(shards, point, measures)
         _adopt_buffers(point.inventory, shards.buffers)
         assert shards.random_state is not None
@@ -215,15 +225,15 @@ class Follower(Oracle):
         differences = self._gradient_differences(point, measures, shards.reduced_in)
         parameters = point.inventory.parameters
         for name, measure in measures.items():
-            # FSDP1 gives zeros where autograd gives nothing, and the optimizer then decays.
+            # FSDP1 gives an unused parameter a gradient of zeros where autograd leaves None. The
+            # optimizer then applies weight decay and momentum, so the reference needs zeros too.
             if measure.exists and name not in point.norms:
                 parameters[name].handle.grad = torch.zeros_like(parameters[name].handle)
-        noisy = {
-            name: gradient
-            for name, found in differences.items()
-            if found.is_noise and (gradient := parameters[name].handle.grad) is not None
-        }
-        self._comparer.assemble(shards.values, noisy, lambda name, new: assign(noisy[name], new))
+        noisy = {}
+        for name, difference in differences.items():
+            if difference.is_noise and (gradient := parameters[name].handle.grad) is not None:
+                noisy[name] = gradient
+        self._comparer.adopt(shards.values, noisy)
         return differences
 
     def _follow_updates(
@@ -236,14 +246,15 @@ class Follower(Oracle):
             largest = self._largest_update[name] = max(update, self._largest_update.get(name, 0))
             if measure.is_identical:
                 continue
-            weight = point.inventory.parameters[name].weight()
+            parameter = point.inventory.parameters[name]
+            weight = parameter.weight()
             size = norm(as_array(weight))
             if measure.is_finite or math.isfinite(size):
-                handle = point.inventory.parameters[name].handle
-                noise = self._optimizer_noise.get(handle, 0.0)
+                noise = self._optimizer_noise.get(parameter.handle, 0.0)
                 allowed = tolerance.update_tolerance(size, largest, weight.dtype, noise)
                 differences[name] = measure.difference(size, allowed, update)
-        self._adopt_weights(shards, point, [n for n, d in differences.items() if d.is_noise])
+        noisy = [name for name, difference in differences.items() if difference.is_noise]
+        self._adopt_weights(shards, point, noisy)
         return differences
 
     def _measure(self, shards: Shards | None, point: ComparisonPoint) -> Measures | None:
@@ -253,7 +264,7 @@ class Follower(Oracle):
         )
         if measures is None:
             self._is_following = False
-            self._inbox.close()
+            self._inbox.link.close()
         if self._inbox.is_out_of_step:
             self._emit(OutOfStep())
         return measures
@@ -261,13 +272,12 @@ class Follower(Oracle):
     def _gradient_differences(
         self, point: ComparisonPoint, measures: Measures, reduced_in: torch.dtype
     ) -> Differences:
-        # Overflow in both runs is the loss scaler's business, or that of the `finite` check.
-        unequal = {
-            name: measure
-            for name, measure in measures.items()
-            if not measure.is_identical
-            and (measure.is_finite or math.isfinite(point.norms.get(name, 0.0)))
-        }
+        unequal = {}
+        for name, measure in measures.items():
+            # Overflow in both runs is left to the loss scaler, or to the `finite` check.
+            either_is_finite = measure.is_finite or math.isfinite(point.norms.get(name, 0.0))
+            if either_is_finite and not measure.is_identical:
+                unequal[name] = measure
         scales = self._gradient_scales(point) if unequal else {}
         largest = max((scale.numel for scale in scales.values()), default=0)
         clipping = tolerance.clipping_noise(largest) if point.kind == "step" else 0.0
@@ -294,28 +304,23 @@ class Follower(Oracle):
             by_module[module] = max(by_module.get(module, 0.0), value / math.sqrt(numels[name]))
         scales = {}
         for name, numel in numels.items():
-            # Since backward, the program may have unscaled or clipped.
-            reduced = self._reduced_norms.get(name)
-            summands = (
-                self._replicas.by_name[name].summands * norms[name] / reduced if reduced else 0
-            )
+            # The program may have unscaled or clipped since backward, so scale the summands alike.
+            summands = 0.0
+            if reduced := self._reduced_norms.get(name):
+                summands = self._replicas.by_name[name].summands * norms[name] / reduced
             neighbours = by_module.get(name.rpartition(".")[0], 0.0)
             scales[name] = tolerance.GradientScale(numel, norms[name], summands, neighbours, model)
         return scales
 
-    def _adopt_weights(
-        self, shards: Shards, point: ComparisonPoint, names: Collection[str]
-    ) -> None:
+    def _adopt_weights(self, shards: Shards, point: ComparisonPoint, names: Iterable[str]) -> None:
         targets = {name: point.inventory.parameters[name].handle for name in names}
-        self._comparer.assemble(
-            shards.values, targets, lambda name, new: assign(targets[name], new)
-        )
+        self._comparer.adopt(shards.values, targets)
 
 
 def _adopt_buffers(inventory: Inventory, theirs: Mapping[str, Array]) -> None:
     for name, buffer in inventory.buffers().items():
         ours, values = as_array(buffer), theirs.get(name)
-        # Equal ones are left alone: an expanded buffer, like position ids, cannot be written.
+        # Equal buffers are left alone: an expanded one, like position ids, cannot be written.
         if values is not None and values.shape == ours.shape and digest(values) != digest(ours):
             assign(buffer, values)
 

@@ -21,26 +21,31 @@ from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.dtensor_facade import DTensorFacade
 from shardcheck.oracles.reference.hollow import HollowUnit, hollow_out_fsdp
 from shardcheck.parallel import batch_numbers
-from shardcheck.parallel.parameters import LocalParameter, put_in
+from shardcheck.parallel.parameters import LocalParameter, Slot, put_in
 from shardcheck.record.arrays import as_array, bucketed, norm
-from shardcheck.record.autograd import copy_hooks, run_post_accumulate_hooks
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import Oracle
 
 
 @dataclass(eq=False)
 class Replica:
+    """One unsharded parameter of the reference, and its gradient on the way to being averaged.
+
+    The master is the parameter that the optimizer holds, like FSDP's sharded parameter.
+    """
+
     parameter: LocalParameter
     unit: HollowUnit | None
     copy: nn.Parameter | None = None
-    """What forward and backward use, in mixed precision or under CPU offload."""
+    """The master in the compute dtype and on the compute device, if either differs."""
     displaced: nn.Parameter | None = None
-    """The master, while the copy stands in its place."""
+    """The master, while the module holds the copy."""
     earlier: Tensor | None = None
     """The averaged gradient of earlier backward passes, set aside during this one."""
     pending: Tensor | None = None
     """This rank's gradient that has not been averaged yet."""
     pending_norm: float = 0.0
+    """The sum of the norms of the gradients that make up `pending`."""
     summands: float = 0.0
     """The mean over ranks of `pending_norm`, when it was last averaged."""
 
@@ -70,7 +75,8 @@ class Replica:
         own = self.master.dtype
         return getattr(torch, name) if name and own.is_floating_point else own
 
-    def gather(self) -> None:
+    def unshard(self) -> None:
+        """Puts the copy into the module, where FSDP would put the unsharded parameter."""
         master = self.master
         dtype, device = self.compute_dtype, self.compute_device
         if self.displaced is not None or (dtype, device) == (master.dtype, master.device):
@@ -79,14 +85,15 @@ class Replica:
             with torch.inference_mode(False):
                 empty = torch.empty_like(master, dtype=dtype, device=device)
                 self.copy = nn.Parameter(empty, master.requires_grad)
-            copy_hooks(master, self.copy)
+            for hook in (master._backward_hooks or {}).values():
+                self.copy.register_hook(hook)
         self.copy.data.copy_(master.detach())
         assert isinstance(master, nn.Parameter)
         self.displaced = master
         for slot in self.parameter.slots:
             put_in(slot, self.copy)
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         if self.displaced is not None:
             for slot in self.parameter.slots:
                 put_in(slot, self.displaced)
@@ -94,7 +101,7 @@ class Replica:
 
     def collect(self) -> None:
         """Move what backward has just computed to `pending`."""
-        # Between synchronisations FSDP1 accumulates as it computes, FSDP2 as it reduces.
+        # Under `no_sync`, FSDP1 accumulates in the compute dtype and FSDP2 in the reduce dtype.
         dtype = self.compute_dtype if self.is_fsdp1 else self.reduce_dtype
         for tensor in (self.copy, self.master):
             if tensor is not None and (gradient := tensor.grad) is not None:
@@ -114,23 +121,27 @@ class Replica:
         averaged = averaged.view(master.shape).to(master.device, master.dtype)
         master.grad = averaged if master.grad is None else master.grad.add_(averaged)
         if self.copy is not None:
-            run_post_accumulate_hooks(master)
+            # Autograd accumulated into the copy, and so has not run the master's hooks.
+            for hook in (master._post_accumulate_grad_hooks or {}).values():
+                hook(master)
 
 
 class Replicas(Oracle):
     """Trains the hollow model. See [Note: The hollow reference]."""
 
-    needs_weights = False  # They have been compared by the end of each step.
+    needs_weights = False  # The follower has compared the weights by the end of each step.
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self.by_name: dict[str, Replica] = {}
-        self._reached: set[str] = set()
+        # The FQNs that have had a gradient on some rank, and those that had one on only some.
+        self._with_grad: set[str] = set()
         self._uneven: set[str] = set()
-        self._told: ParamsWithGrad | None = None
-        self._members: dict[HollowUnit | None, list[Replica]] = defaultdict(list)
-        self.units = hollow_out_fsdp(self._gather, self._release)
+        self._last_emitted: ParamsWithGrad | None = None
+        self._members: dict[HollowUnit, list[Replica]] = defaultdict(list)
+        self.units = hollow_out_fsdp(self._unshard, self._reshard)
         self._facade = DTensorFacade(self.units)
+        # Whether the latest backward left some gradients unaveraged, as under `no_sync`.
         self._is_deferred = False
 
     def before_new_model(self) -> None:
@@ -145,7 +156,9 @@ class Replicas(Oracle):
             self._rank.emit(Unmirrored(reason))
             self._rank.end(Ending("finished"))
         # A tie across units stays a tie: its first owner serves every module that uses it.
-        owners = {slot: unit for unit in reversed(self.units.values()) for slot in unit.slots}
+        owners: dict[Slot, HollowUnit] = {}
+        for unit in reversed(self.units.values()):
+            owners.update(dict.fromkeys(unit.slots, unit))
         # A second model may be found while the first one's gradients are still under way.
         known = {replica.parameter.slots[0]: replica for replica in self.by_name.values()}
         self.by_name.clear()
@@ -159,66 +172,65 @@ class Replicas(Oracle):
             for unit in set(units):
                 self._members[unit].append(replica)
 
-    def _gather(self, unit: HollowUnit) -> None:
+    def _unshard(self, unit: HollowUnit) -> None:
         if not self.by_name and unit not in self._members:
             # The program calls `unshard` before its first forward.
             self._members[unit] = [Replica(LocalParameter([slot]), unit) for slot in unit.slots]
         for replica in self._members[unit]:
-            replica.gather()
+            replica.unshard()
 
-    def _release(self, unit: HollowUnit | None) -> None:
+    def _reshard(self, unit: HollowUnit) -> None:
         for replica in self._members[unit]:
-            replica.release()
+            replica.reshard()
 
-    def release_all(self) -> None:
+    def _reshard_all(self) -> None:
         for unit in self._members:
-            self._release(unit)
+            self._reshard(unit)
 
-    before_fsdp = before_forward = after_evaluation = release_all
+    before_fsdp = before_forward = after_evaluation = _reshard_all
 
     def before_backward(self) -> None:
         for replica in self.by_name.values():
             replica.earlier, replica.master.grad = replica.master.grad, None
-            replica.gather()  # For recomputation inside a unit.
+            replica.unshard()  # For recomputation inside a unit.
 
     def after_backward(self) -> list[str]:
-        self.release_all()
+        self._reshard_all()
         for replica in self.by_name.values():
             replica.collect()
-        syncs = {unit: unit.shell.syncs for each in self.by_name.values() if (unit := each.unit)}
+        units = {replica.unit for replica in self.by_name.values()}
+        syncs: dict[HollowUnit | None, bool] = {unit: unit.shell.syncs for unit in units if unit}
         self._is_deferred = not all(syncs.values())
-        syncs_rest = not syncs or any(syncs.values())
-        due = [
-            name
-            for name, replica in self.by_name.items()
-            if (syncs[replica.unit] if replica.unit else syncs_rest)
-        ]
+        # Parameters outside all units are averaged whenever any unit's are.
+        syncs[None] = not syncs or any(syncs.values())
+        due = [name for name, replica in self.by_name.items() if syncs[replica.unit]]
         self._average(due)
-        self._tell_reached()
+        self._emit_params_with_grad()
         return list(self.by_name.keys() - due)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Plain training has no `no_sync` to be left in."""
-        self.release_all()
+        """Averages what `no_sync` has left, since a correct update uses averaged gradients."""
+        self._reshard_all()
         if self._is_deferred:
             self._average(list(self.by_name))
             self._is_deferred = False
         self._facade.share_local_changes()
-        self._tell_reached()
+        self._emit_params_with_grad()
 
     def after_step(self) -> None:
         self._facade.share_local_changes()
 
-    def _tell_reached(self) -> None:
-        reached = ParamsWithGrad(frozenset(self._reached), frozenset(self._uneven))
-        if reached != self._told:
-            self._told = reached
-            self._rank.emit(reached)
+    def _emit_params_with_grad(self) -> None:
+        fact = ParamsWithGrad(frozenset(self._with_grad), frozenset(self._uneven))
+        if fact != self._last_emitted:
+            self._last_emitted = fact
+            self._rank.emit(fact)
 
     def _average(self, names: list[str]) -> None:
         if not names:
             return
         replicas = [self.by_name[name] for name in names]
+        # Summed over ranks: how many ranks have a gradient, and the norms of those gradients.
         rows = [(replica.pending is not None, replica.pending_norm) for replica in replicas]
         totals = torch.tensor(rows, dtype=torch.float64, device="cpu")
         dist.all_reduce(totals, group=cpu_group())
@@ -226,7 +238,7 @@ class Replicas(Oracle):
         groups: dict[tuple[object, ...], list[Replica]] = defaultdict(list)
         for name, replica, (holders, norms) in zip(names, replicas, totals.tolist(), strict=True):
             if holders:
-                self._reached.add(name)
+                self._with_grad.add(name)
                 if holders < self._rank.world_size:
                     self._uneven.add(name)
                 replica.summands = norms / divisor
@@ -237,23 +249,26 @@ class Replicas(Oracle):
                 _all_reduce(bucket, divisor)
 
     def _divisor(self) -> float:
-        """One factor that is set on every unit is a choice, and is followed."""
+        """What the sum of the gradients is divided by: normally the number of ranks.
+
+        If every trainable unit has a custom divide factor, the user means it, and the most common
+        factor is used.
+        """
         ranks = Topology(batch_numbers(self._rank.world_size)).data_parallel_size
-        units = {
-            replica.unit: None for replica in self.by_name.values() if replica.master.requires_grad
-        }
+        trained = (each for each in self.by_name.values() if each.master.requires_grad)
+        units = dict.fromkeys(replica.unit for replica in trained)
         factors = [unit.shell.settings.divide_factor or ranks for unit in units if unit]
         return ranks if not factors or ranks in factors else statistics.mode(factors)
 
 
 def _all_reduce(bucket: list[Replica], divisor: float) -> None:
     flat = torch.cat([replica.take_pending() for replica in bucket])
-    before = 1
-    # Where fp16 could overflow, FSDP divides by about the square root before it sums.
+    predivide = 1
+    # Where fp16 could overflow, FSDP divides by about the divisor's square root before it sums.
     if bucket[0].is_fsdp1 or flat.dtype == torch.float16:
-        while divisor % before == 0 and divisor / before > before:
-            before *= 2
-    dist.all_reduce(flat.div_(before), group=group_for(flat))
-    parts = flat.div_(divisor / before).split([replica.master.numel() for replica in bucket])
+        while divisor % predivide == 0 and divisor / predivide > predivide:
+            predivide *= 2
+    dist.all_reduce(flat.div_(predivide), group=group_for(flat))
+    parts = flat.div_(divisor / predivide).split([replica.master.numel() for replica in bucket])
     for replica, averaged in zip(bucket, parts, strict=True):
         replica.accumulate(averaged)

@@ -17,16 +17,18 @@ _KERNEL = 128 * _FP32
 
 
 def kernel_noise(dtype: torch.dtype) -> float:
-    """16-bit kernels round once, at the end, and that outweighs their sums."""
+    """A kernel's relative error. A 16-bit kernel's final rounding outweighs its fp32 sums."""
     return max(epsilon(dtype), _KERNEL)
 
 
 @dataclass(frozen=True)
 class GradientScale:
+    """The magnitudes from which the rounding error of one parameter's gradient is estimated."""
+
     numel: int
     norm: float
     summands: float
-    """The mean norm of the ranks' own gradients. Errors follow it, even if they cancel."""
+    """The mean norm of the ranks' unreduced gradients, which sets the error even if they cancel."""
     neighbours: float
     """The largest root mean square among the gradients of the same module."""
     model: float
@@ -36,6 +38,7 @@ class GradientScale:
 def gradient_tolerance(
     scale: GradientScale, ranks: int, compute: torch.dtype, reduce: torch.dtype
 ) -> float:
+    """The distance that rounding can put between two correct versions of a reduced gradient."""
     spread = math.sqrt(scale.numel)
     # Each of the additions rounds once; past a few ranks the errors add like a random walk.
     additions = min(ranks - 1, 2 * math.sqrt(ranks))
@@ -53,11 +56,18 @@ def clipping_noise(largest_numel: int) -> float:
 
 
 def optimizer_noise(optimizer: torch.optim.Optimizer) -> float:
-    """Muon sums partial products over ranks in bf16, and each of its five iterations can triple
-    that rounding in the directions where the gradient is small. Only its gross errors show."""
+    """The relative error of an update, for an optimizer that computes in a coarser dtype.
+
+    Muon sums partial products over ranks in bf16, and each of its five iterations can triple that
+    rounding in the directions where the gradient is small. So only gross errors show under Muon.
+    """
     return 0.5 if isinstance(optimizer, torch.optim.Muon) else 0.0
 
 
 def update_tolerance(weight: float, update: float, dtype: torch.dtype, noise: float) -> float:
-    """Given equal gradients: the weight's last bit, and the optimizer's own arithmetic."""
+    """The distance that rounding can put between two weights updated from equal gradients.
+
+    `weight` and `update` are norms. The terms are the weight's last bit and the optimizer's own
+    arithmetic.
+    """
     return epsilon(dtype) * weight + max(4 * kernel_noise(dtype), noise) * update

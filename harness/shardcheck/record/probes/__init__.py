@@ -19,7 +19,8 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     UnfilledProbe,
     UnfreezeProbe,
 )
-# Following casts sees every operation, which is safer where there is no FSDP to disturb.
+# `CastProbe` intercepts every torch function, which is safer where there is no FSDP to disturb.
 IN_REFERENCE: tuple[type[Probe], ...] = (CastProbe, CheckpointingProbe, OptimizerProbe)
-# A scenario's loop is ours, and can be run again in another way instead.
+# Only scripts need these probes. A scenario's loop is shardcheck's own, so the engine finds the
+# same faults by running the loop again, with a joined batch or with a restart.
 IN_SCRIPTS: tuple[type[Probe], ...] = (ClippingProbe, OptimizerStateProbe, TokenWeightProbe)

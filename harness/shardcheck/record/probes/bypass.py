@@ -11,26 +11,25 @@ from torch import Tensor, nn
 
 from shardcheck.data.facts import Bypassed, OutputModified
 from shardcheck.data.finding import Location
-from shardcheck.data.layout import Layout
 from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.parallel.fsdp import LiveUnit, is_fsdp_module
 from shardcheck.parallel.parameters import Slot, unwrapped
 from shardcheck.patching.user_code import current_user_line
-from shardcheck.record.autograd import is_view, leaves_of_failed_backward, version_of
-from shardcheck.record.probes.probe import Emit, Probe
+from shardcheck.record.autograd import leaves_of_failed_backward
+from shardcheck.record.probes.probe import Probe
 from shardcheck.record.trees import tensors_in
 
 
 class BypassProbe(Probe):
-    """Sees parameters in use while their unit is not gathered."""
+    """Sees parameters that are used while their unit is still sharded."""
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    def set_up(self) -> None:
         self._names: dict[Slot, str] = {}
+        # For a module inside a unit: the unit, and the FQNs of the module's own parameters.
         self._needs: dict[nn.Module, tuple[LiveUnit, list[str]]] = {}
 
-    def start(self, layout: Layout) -> None:
-        self._names, self._needs = {}, {}
+    def start(self) -> None:
+        self.set_up()
         for name, unit in self.inventory.owners.items():
             for slot in self.inventory.parameters[name].slots:
                 self._names[slot] = name
@@ -38,34 +37,35 @@ class BypassProbe(Probe):
                     self._needs.setdefault(slot[0], (unit, []))[1].append(name)
 
     def enter(self, module: nn.Module, inputs: object) -> None:
-        # Told before the call, since reading a freed shard can kill the process.
-        if (needed := self._needs.get(module)) and not needed[0].gathered:
-            self.tell(Bypassed(tuple(needed[1]), current_user_line(), crashed_there=False))
+        if module in self._needs:
+            unit, names = self._needs[module]
+            # Emitted before the forward runs, since reading a freed shard can kill the process.
+            if not unit.is_unsharded:
+                self.emit_once(Bypassed(tuple(names), current_user_line(), crashed_there=False))
 
     def crashed(self, error: BaseException) -> None:
-        """A weight that is read directly shows only in the expression that failed."""
-        handles = {
-            id(parameter.handle): name for name, parameter in self.inventory.parameters.items()
-        }
+        """A weight that is read without calling its module shows only in the failed expression."""
+        owners, parameters = self.inventory.owners, self.inventory.parameters
+        by_id = {id(parameter.handle): name for name, parameter in parameters.items()}
         for frame, expression in reversed(list(_failing_expressions(error.__traceback__))):
-            found = (
-                self._names.get(slot) if slot else handles.get(id(value))
-                for slot, value in _operands(expression, frame)
-            )
-            owners = self.inventory.owners
-            names = [name for name in found if name in owners and not owners[name].gathered]
+            names: list[str] = []
+            for slot, value in _operands(expression, frame):
+                name = self._names.get(slot) if slot else by_id.get(id(value))
+                if name and name in owners and not owners[name].is_unsharded and name not in names:
+                    names.append(name)
             if names:
                 location = describe_exception(error)[1]
-                self.tell(Bypassed(tuple(dict.fromkeys(filter(None, names))), location, True))
+                self.emit_once(Bypassed(tuple(names), location, crashed_there=True))
                 return
         # A shard that forward accepted, as in a penalty on a weight, fails only in backward.
         if "DTensor" in str(error):
-            leaves = (handles.get(id(leaf)) for leaf in leaves_of_failed_backward(error))
-            if read := tuple(name for name in leaves if name and name in self.inventory.owners):
-                self.tell(Bypassed(read, describe_exception(error)[1], False))
+            leaves = (by_id.get(id(leaf)) for leaf in leaves_of_failed_backward(error))
+            if read := tuple(name for name in leaves if name and name in owners):
+                self.emit_once(Bypassed(read, describe_exception(error)[1], crashed_there=False))
 
 
 def _failing_expressions(trace: TracebackType | None) -> Iterator[tuple[FrameType, ast.AST]]:
+    """Each frame outside FSDP and shardcheck, with the expression that it was evaluating."""
     frames = (frame for frame, _ in traceback.walk_tb(trace))
     for frame, summary in zip(frames, traceback.extract_tb(trace), strict=True):
         if frame.f_globals.get("__name__", "").startswith(("torch.distributed", "shardcheck")):
@@ -85,6 +85,7 @@ def _failing_expressions(trace: TracebackType | None) -> Iterator[tuple[FrameTyp
 
 
 def _operands(expression: ast.AST, frame: FrameType) -> Iterator[tuple[Slot | None, object]]:
+    """Yields `(None, value)` for each variable, and `(slot, None)` for each module attribute."""
     for node in ast.walk(expression):
         if isinstance(node, ast.Name):
             yield None, _resolve(node, frame)
@@ -95,7 +96,7 @@ def _operands(expression: ast.AST, frame: FrameType) -> Iterator[tuple[Slot | No
 
 
 def _resolve(node: ast.AST, frame: FrameType) -> object:
-    """The value of a chain of names, attributes and indices. It calls nothing of the user's."""
+    """The value of a chain of names, attributes and indices. Calls are not evaluated."""
     try:
         match node:
             case ast.Constant(value=value):
@@ -114,28 +115,27 @@ def _resolve(node: ast.AST, frame: FrameType) -> object:
 
 
 class OutputProbe(Probe):
-    """Sees a unit's output, a view, changed in place: that drops the hook which FSDP put on it."""
+    """Sees an in-place change to a unit's output that is a view.
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
-        self._units: set[nn.Module] = set()
+    Such a change drops the pre-backward hook that FSDP registered on the output.
+    """
+
+    def set_up(self) -> None:
+        # Each output that is a view: its unit, the view, its version counter, and the user's line.
         self._views: list[tuple[nn.Module, Tensor, int, Location | None]] = []
 
-    def start(self, layout: Layout) -> None:
-        self._units = {module for module in self.inventory.paths if is_fsdp_module(module)}
-
     def leave(self, module: nn.Module, output: object) -> None:
-        if module in self._units:
+        if is_fsdp_module(module) and module in self.inventory.paths:
             self._views += [
-                (module, tensor, version_of(tensor), current_user_line())
+                (module, tensor, tensor._version, current_user_line())
                 for tensor in tensors_in(output)
-                if tensor.requires_grad and is_view(tensor)
+                if tensor.requires_grad and tensor._base is not None
             ]
 
     def before_backward(self) -> None:
         for module, view, version, location in self._views:
-            if version_of(view) != version:
-                self.tell(OutputModified(self.inventory.paths[module], location))
+            if view._version != version:
+                self.emit_once(OutputModified(self.inventory.paths[module], location))
         self._views.clear()
 
     def after_backward(self) -> None:

@@ -18,15 +18,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.data.facts import LossyCast
-from shardcheck.data.layout import Layout
 from shardcheck.parallel.fsdp import casts_to_half, is_fsdp_module
-from shardcheck.parallel.parameters import Slot, dtype_name
+from shardcheck.parallel.parameters import Slot, buffers_of, dtype_name
 from shardcheck.patching import caller
 from shardcheck.patching.user_code import current_user_line, module_of
-from shardcheck.record.probes.probe import Emit, Probe
+from shardcheck.record.probes.probe import Probe
 from shardcheck.record.trees import map_tensors, tensors_in
 
 _HALF = (torch.bfloat16, torch.float16)
+# Names of torch functions: conversions, periodic functions, and those that carry a shadow along.
 _CASTS = frozenset({"to", "float", "double", "type", "type_as", "long", "int"})
 _ANGLES = frozenset({"sin", "cos", "polar", "remainder", "mod", "fmod"})
 _FOLLOWED = frozenset(
@@ -38,38 +38,42 @@ _FOLLOWED = frozenset(
 
 @dataclass(frozen=True)
 class _Shadow:
+    """The values that a tensor would have if FSDP had not rounded it to `dtype`."""
+
     values: Tensor
     source: str
+    """The FQN of the rounded buffer, or of the unit whose input was rounded."""
     is_buffer: bool
     dtype: torch.dtype
 
 
 class CastProbe(Probe):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    """Runs `_ShadowMode` over each forward, up to and including the first one with gradients."""
+
+    def set_up(self) -> None:
         self._buffers: dict[Slot, Tensor] = {}
         self._is_due = False
-        self._mode: _Shadows | None = None
+        self._mode: _ShadowMode | None = None
         self._entered = ExitStack()
 
     def after_fsdp(self, modules: Sequence[nn.Module]) -> None:
-        self._keep_buffers(part for module in modules for part in module.modules())
+        for module in modules:
+            self._keep_buffers(module.modules())
 
     def _keep_buffers(self, modules: Iterable[nn.Module]) -> None:
-        # FSDP1 casts a buffer by replacing its data, so this keeps the fp32 values.
-        for part in modules:
-            for name, buffer in part.named_buffers(recurse=False):
-                if buffer.dtype == torch.float32 and not buffer.is_meta:
-                    self._buffers[part, name] = buffer.detach()
+        # FSDP1 casts a buffer by replacing its `.data`, so a detached alias keeps the fp32 values.
+        for slot, buffer in buffers_of(modules):
+            if buffer.dtype == torch.float32 and not buffer.is_meta:
+                self._buffers[slot] = buffer.detach()
 
-    def start(self, layout: Layout) -> None:
+    def start(self) -> None:
         self._keep_buffers(self.inventory.paths)
         self._is_due = any(map(casts_to_half, self.inventory.paths))
 
     def before_forward(self) -> None:
         if self._is_due:
             self._is_due = not torch.is_grad_enabled()
-            self._mode = _Shadows(self.tell)
+            self._mode = _ShadowMode(self.emit_once)
             for slot, values in self._buffers.items():
                 if (buffer := getattr(*slot, None)) is not None and buffer.shape == values.shape:
                     self._mode.buffers[buffer] = values, self.inventory.name_of(slot)
@@ -84,13 +88,15 @@ class CastProbe(Probe):
         self._mode = None
 
 
-class _Shadows(TorchFunctionMode):
-    def __init__(self, tell: Callable[[LossyCast], None]) -> None:
+class _ShadowMode(TorchFunctionMode):
+    def __init__(self, emit: Callable[[LossyCast], None]) -> None:
         super().__init__()
         self.buffers = WeakIdKeyDictionary()
+        """For each buffer, its fp32 values and its FQN."""
         self.unit = ""
+        """The FQN of the unit that was entered last."""
         self._shadows = WeakIdKeyDictionary()
-        self._tell = tell
+        self._emit = emit
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -126,13 +132,15 @@ class _Shadows(TorchFunctionMode):
         is_by_fsdp = module_of(called_by).startswith("torch.distributed")
         if is_rounded and is_by_fsdp and source not in self.buffers:
             shadow = self._shadows[result] = _Shadow(source, self.unit, False, result.dtype)
+            # Whole numbers, such as positions, are reported whatever they are used for.
             if torch.equal(source, source.round()):
                 self._report(shadow, None, result, source)
 
     def _follow(self, func: Any, arguments: Any, result: Tensor) -> None:
+        """Repeats an operation on the operands' shadows, which gives the shadow of its result."""
         operands = list(tensors_in(arguments))
-        shadow = next(filter(None, map(self._shadow_of, operands)), None)
-        if shadow is None or any(isinstance(operand, nn.Parameter) for operand in operands):
+        shadows = [shadow for shadow in map(self._shadow_of, operands) if shadow]
+        if not shadows or any(isinstance(operand, nn.Parameter) for operand in operands):
             return
 
         def precise(tensor: Tensor) -> Tensor:
@@ -142,9 +150,9 @@ class _Shadows(TorchFunctionMode):
 
         args, kwargs = map_tensors(precise, arguments)
         with torch.autocast(result.device.type, enabled=False):
-            self._shadows[result] = replace(shadow, values=func(*args, **kwargs))
+            self._shadows[result] = replace(shadows[0], values=func(*args, **kwargs))
 
     def _report(self, shadow: _Shadow, use: str | None, rounded: Tensor, exact: Tensor) -> None:
         if rounded.numel() and (error := float((rounded - exact.to(rounded.device)).abs().max())):
             dtype, location = str(dtype_name(shadow.dtype)), current_user_line()
-            self._tell(LossyCast(shadow.source, shadow.is_buffer, dtype, use, error, location))
+            self._emit(LossyCast(shadow.source, shadow.is_buffer, dtype, use, error, location))

@@ -1,4 +1,4 @@
-"""What activation checkpointing really does."""
+"""Sees which modules activation checkpointing covers, and which it recomputes in backward."""
 
 from collections.abc import Iterable
 
@@ -11,9 +11,10 @@ from shardcheck.data.finding import Location
 from shardcheck.data.layout import is_within
 from shardcheck.patching.user_code import current_user_line
 from shardcheck.record.autograd import in_checkpoint, in_reentrant_checkpoint
-from shardcheck.record.probes.probe import Emit, Probe
+from shardcheck.record.probes.probe import Probe
 from shardcheck.record.randomness import random_digest
 
+# Names of attributes by which models commonly turn checkpointing on.
 _SWITCHES = frozenset(
     f"{use}{of}{noun}"
     for use in ("", "use_")
@@ -23,10 +24,10 @@ _SWITCHES = frozenset(
 
 
 class CheckpointDetector:
-    """Sees which modules are checkpointed, and which seem to ask for it in vain.
+    """Sees which modules are checkpointed, and which have a switch on but run in eval mode.
 
-    Real runs and dry runs both use it. An attribute's name is only a suspicion, which
-    `Checkpointing.inactive` holds against a run in train mode.
+    Real runs and dry runs share this class. An attribute's name is only a suspicion, which
+    `Checkpointing.inactive` confirms against a run in train mode.
     """
 
     def __init__(self) -> None:
@@ -34,7 +35,7 @@ class CheckpointDetector:
         self._checkpointed: set[str] = set()
 
     def see(self, path: str, module: nn.Module) -> None:
-        """Call it as the module's forward begins, in a training pass."""
+        """To be called as the module's forward begins, in a training pass."""
         if in_checkpoint():
             self._checkpointed.add(path)
         if not module.training and _has_switch_on(module) and _trains(module):
@@ -55,18 +56,22 @@ def force_train_mode() -> None:
 
 
 class CheckpointingProbe(Probe):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    """Sees recomputations that draw new random numbers, and checkpoints that backward misses."""
+
+    _is_training_forward = False
+
+    def set_up(self) -> None:
+        """Also called after each backward, since all of this describes one training pass."""
         self._in_backward = False
-        self._random_state = 0
-        self._location: Location | None = None
+        self._state_before_backward = 0
+        self._recomputed_at: Location | None = None
         self._detector = CheckpointDetector()
-        # Modules by path: those in reentrant checkpoints, and those that ran again in backward.
+        # The paths of the modules that ran in reentrant checkpoints, each with the user's line.
         self._reentrant: dict[str, Location | None] = {}
-        self._recomputed: dict[str, None] = {}
-        self._is_training_forward = False
-        # Each module with the random state in which it was entered.
+        self._recomputed: set[str] = set()
+        # The path of each module call in forward, with a digest of the RNG state at that time.
         self._entries: set[tuple[str, int]] = set()
+        # Whether every recomputation has begun in the same RNG state as a call in forward.
         self._replays = True
 
     def before_forward(self) -> None:
@@ -79,8 +84,8 @@ class CheckpointingProbe(Probe):
             self._detector.see(path, module)
         if self._in_backward:
             if not self._recomputed:
-                self._location = current_user_line()
-            self._recomputed[path] = None
+                self._recomputed_at = current_user_line()
+            self._recomputed.add(path)
             self._replays &= (path, random_digest()) in self._entries
         elif self._is_training_forward:
             self._entries.add((path, random_digest()))
@@ -89,27 +94,26 @@ class CheckpointingProbe(Probe):
 
     def before_backward(self) -> None:
         self._in_backward = True
-        self._random_state = random_digest()
+        self._state_before_backward = random_digest()
 
     def after_backward(self) -> None:
-        self.tell(self._detector.fact())
+        self.emit_once(self._detector.fact())
         if self._recomputed:
-            # torch's checkpoint puts the state back; a hand-written one may only seed it again.
-            drew = random_digest() != self._random_state and not self._replays
-            self.tell(Recomputed(_outermost(self._recomputed), drew, self._location))
-        self._tell_of_missed()
-        self._in_backward = False
-        self._detector, self._reentrant, self._recomputed = CheckpointDetector(), {}, {}
-        self._entries, self._replays = set(), True
+            # torch's checkpoint restores the RNG state after recomputing. A hand-written one may
+            # only seed the RNG as it did in forward, which is just as correct.
+            drew = random_digest() != self._state_before_backward and not self._replays
+            self.emit_once(Recomputed(_outermost(self._recomputed), drew, self._recomputed_at))
+        self._emit_missed()
+        self.set_up()
 
     def crashed(self, error: BaseException) -> None:
         # With nothing trainable after the checkpoints, there is no graph at all.
         if "does not require grad" in str(error):
-            self._tell_of_missed()
+            self._emit_missed()
 
-    def _tell_of_missed(self) -> None:
+    def _emit_missed(self) -> None:
         if missed := _outermost(path for path in self._reentrant if path not in self._recomputed):
-            self.tell(CheckpointedWithoutGradient(missed, self._reentrant[missed[0]]))
+            self.emit_once(CheckpointedWithoutGradient(missed, self._reentrant[missed[0]]))
 
 
 def _has_switch_on(module: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 import math
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,41 +12,38 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.data.facts import ShardedLate, Unfilled, Untied
 from shardcheck.data.finding import Location
-from shardcheck.data.layout import Layout
-from shardcheck.parallel.parameters import Slot, local_part, parameter_slots, tensor_in
+from shardcheck.parallel.parameters import Slot, buffers_of, local_part, slots_under, tensor_in
 from shardcheck.patching.user_code import current_user_line
-from shardcheck.record.autograd import version_of
-from shardcheck.record.probes.probe import Emit, Probe
-
-_origins: WeakIdKeyDictionary = WeakIdKeyDictionary()
+from shardcheck.record.probes.probe import Probe
 
 
 class UnfilledProbe(Probe):
-    """In deterministic mode, torch fills empty memory with NaN, the largest integer or True."""
+    """Finds tensors that still hold uninitialised memory at the first forward.
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    Ranks run in deterministic mode, where torch fills empty memory with NaN, the largest integer or
+    True.
+    """
+
+    def set_up(self) -> None:
+        # Each buffer that `to_empty` made, with its version counter at that time.
         self._emptied: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
         self._location: Location | None = None
 
     def after_to_empty(self, module: nn.Module) -> None:
         self._location = current_user_line() or self._location
-        for part in module.modules():
-            for name, buffer in part.named_buffers(recurse=False):
-                self._emptied[part, name] = weakref.ref(buffer), version_of(buffer)
+        for slot, buffer in buffers_of(module.modules()):
+            self._emptied[slot] = weakref.ref(buffer), buffer._version
 
-    def start(self, layout: Layout) -> None:
+    def start(self) -> None:
         parameters = self.inventory.parameters
         names = [name for name, parameter in parameters.items() if _has_filler(parameter.weight())]
-        names += [
-            self.inventory.name_of(slot)
-            for slot in self._emptied
-            if slot[0] in self.inventory.paths and self._is_unfilled(slot)
-        ]
+        for slot in self._emptied:
+            if slot[0] in self.inventory.paths and self._is_unfilled(slot):
+                names.append(self.inventory.name_of(slot))
         if names:
-            self.tell(Unfilled(tuple(names), self._location))
+            self.emit_once(Unfilled(tuple(names), self._location))
         elif empty := [n for n, buffer in self.inventory.buffers().items() if _has_filler(buffer)]:
-            self.tell(Unfilled(tuple(empty), None, may_be_scratch=True))
+            self.emit_once(Unfilled(tuple(empty), None, may_be_scratch=True))
 
     def _is_unfilled(self, slot: Slot) -> bool:
         buffer: Tensor | None = getattr(*slot, None)
@@ -54,8 +51,9 @@ class UnfilledProbe(Probe):
             return False
         if buffer.dtype != torch.bool:
             return _has_filler(local_part(buffer))
+        # A correct mask may be all True as well, so also ask whether anything wrote to it.
         emptied, version = self._emptied[slot]
-        return version_of(buffer) == version and bool(buffer.all()) and emptied() is buffer
+        return buffer._version == version and bool(buffer.all()) and emptied() is buffer
 
 
 def _has_filler(tensor: Tensor) -> bool:
@@ -65,11 +63,15 @@ def _has_filler(tensor: Tensor) -> bool:
 
 
 class TieProbe(Probe):
-    """Remembers which tensor each slot held before FSDP or `to_empty` first replaced it."""
+    """Finds tied weights that have come apart.
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
-        self._lineage: dict[Slot, object] = {}
+    The probe remembers which tensor each slot held before FSDP or `to_empty` first replaced it.
+    """
+
+    def set_up(self) -> None:
+        # A token stands for each tensor, so that remembering a tensor keeps no memory alive.
+        self._tokens = WeakIdKeyDictionary()
+        self._origins: dict[Slot, object] = {}
         self._emptied: dict[Slot, Location | None] = {}
 
     def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
@@ -78,46 +80,41 @@ class TieProbe(Probe):
 
     def before_to_empty(self, module: nn.Module) -> None:
         self._remember(module)
-        if any(tensor_in(slot).is_meta for slot in _slots_under(module)):
-            self._emptied.update(dict.fromkeys(_slots_under(module), current_user_line()))
+        if any(tensor_in(slot).is_meta for slot in slots_under(module)):
+            self._emptied.update(dict.fromkeys(slots_under(module), current_user_line()))
 
     def _remember(self, module: nn.Module) -> None:
-        for slot in _slots_under(module):
-            if slot not in self._lineage:
-                self._lineage[slot] = _origin_of(tensor_in(slot))
+        for slot in slots_under(module):
+            if slot not in self._origins:
+                self._origins[slot] = self._tokens.setdefault(tensor_in(slot), object())
 
-    def start(self, layout: Layout) -> None:
+    def start(self) -> None:
         families: dict[object, dict[Slot, str]] = {}
         for name, parameter in self.inventory.parameters.items():
             # FSDP keeps a tie inside one unit by itself, whatever the slots hold meanwhile.
             for slot in parameter.slots:
-                origin = self._lineage.get(slot) or _origin_of(parameter.handle)
+                origin = self._origins.get(slot) or self._tokens.setdefault(
+                    parameter.handle, object()
+                )
                 families.setdefault(origin, {})[slot] = name
         for family in families.values():
             if len(set(family.values())) > 1:
                 emptied = [self._emptied[slot] for slot in family if slot in self._emptied]
                 names = tuple(map(self.inventory.name_of, family))
-                self.tell(Untied(names, emptied[0] if emptied else None, bool(emptied)))
-
-
-def _slots_under(module: nn.Module) -> Iterator[Slot]:
-    return (slot for part in module.modules() for slot in parameter_slots(part))
-
-
-def _origin_of(tensor: Tensor) -> object:
-    """A mark that outlives the tensor, so that remembering it keeps no memory alive."""
-    return _origins.setdefault(tensor, object())
+                self.emit_once(Untied(names, emptied[0] if emptied else None, bool(emptied)))
 
 
 class OrderProbe(Probe):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    """Sees `fully_shard` fail on a module because its parent was sharded first."""
+
+    def set_up(self) -> None:
+        # For each module inside a unit: its path in that unit, and the unit's class.
         self._places: WeakKeyDictionary[nn.Module, tuple[str, str]] = WeakKeyDictionary()
         self._latest: ShardedLate | None = None
 
     def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
-        place = next(filter(None, map(self._places.get, modules)), None)
-        self._latest = ShardedLate(*place, current_user_line()) if place else None
+        places = [self._places[module] for module in modules if module in self._places]
+        self._latest = ShardedLate(*places[0], current_user_line()) if places else None
 
     def after_fsdp(self, modules: Sequence[nn.Module]) -> None:
         for module in modules:
@@ -128,4 +125,4 @@ class OrderProbe(Probe):
     def crashed(self, error: BaseException) -> None:
         functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
         if self._latest and "fully_shard" in functions:
-            self.tell(self._latest)
+            self.emit_once(self._latest)

@@ -18,26 +18,27 @@ from shardcheck.data.finding import Location
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching import Function, patch, when_imported
 from shardcheck.patching.user_code import current_user_line
-from shardcheck.record.probes.probe import Emit, Probe
+from shardcheck.record.probes.probe import Probe
 
 
 class ClippingProbe(Probe):
-    """Notes the line that clips with `torch.nn.utils`, which knows nothing of FSDP1."""
+    """Notes each line that calls `nn.utils.clip_grad_norm_`, which under FSDP1 sees only shards."""
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    def set_up(self) -> None:
         patch(nn.utils, "clip_grad_norm_", self._clip)
 
     def _clip(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self.tell(Clipped(current_user_line()))
+        self.emit_once(Clipped(current_user_line()))
         return original(*args, **kwargs)
 
 
 class TokenWeightProbe(Probe):
-    """The gradient that reaches a loss shows its weight, whatever rescales it on the way."""
+    """Measures how much weight a loss gives its tokens.
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    The gradient that reaches the loss shows that weight, however the program rescales the loss.
+    """
+
+    def set_up(self) -> None:
         for name in ("cross_entropy", "nll_loss"):
             _patch_scriptable(name, self._loss)
 
@@ -58,11 +59,14 @@ class TokenWeightProbe(Probe):
     def _weigh(
         self, counted: Tensor, is_sum: bool, location: Location | None, gradient: Tensor
     ) -> None:
+        """`counted` masks the tokens that are not ignored. An unreduced loss has a gradient for
+        each.
+        """
         if not gradient.ndim:
             count = int(counted.sum())
-            self._emit(TokensWeighed(count, gradient.item() * (count if is_sum else 1), location))
+            self.emit(TokensWeighed(count, gradient.item() * (count if is_sum else 1), location))
         elif len((weights := gradient[counted & (gradient != 0)]).unique()) == 1:
-            self._emit(TokensWeighed(len(weights), weights.double().sum().item(), location))
+            self.emit(TokensWeighed(len(weights), weights.double().sum().item(), location))
 
 
 def _patch_scriptable(name: str, wrapper: Function) -> None:
@@ -73,18 +77,22 @@ def _patch_scriptable(name: str, wrapper: Function) -> None:
 
 
 class OptimizerStateProbe(Probe):
-    """Optimizers of one class, over tensors of the same shapes, count as one across a restart."""
+    """Sees an optimizer that has no moments at a step that should not be its first.
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    Optimizers of one class over tensors of the same shapes count as one, so that the optimizer
+    built after a restart is matched with the one before.
+    """
+
+    def set_up(self) -> None:
         self._backwards = 0
+        # How many backward passes had run when each optimizer was built.
         self._built_after: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._with_moments: set[object] = set()
         self._suspects: dict[object, BlankOptimizer] = {}
-        """What to say of each, should it have no moments at its next real step."""
+        """By `_key`, the fact to emit if the optimizer has no moments at its next real step."""
         patch(nn.Module, "load_state_dict", self._load)
         when_imported("torch.distributed.checkpoint", lambda dcp: patch(dcp, "load", self._load))
-        # The recorder passes on only the steps that follow a backward, and these are the others.
+        # The recorder reports only steps that follow a backward, and this probe needs all steps.
         register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_step(optimizer))
         register_optimizer_step_post_hook(lambda optimizer, *_: self._after_step(optimizer))
 
@@ -105,7 +113,7 @@ class OptimizerStateProbe(Probe):
         if (fact := self._suspects.pop(_key(optimizer), None)) and not _has_moments(optimizer):
             counts = (state.get("step", 0) for state in _states(optimizer))
             if fact.was_restored or any(counts):
-                self._emit(fact)
+                self.emit(fact)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         key = _key(optimizer)
@@ -115,6 +123,7 @@ class OptimizerStateProbe(Probe):
             self._with_moments.add(key)
 
     def _is_premature(self, optimizer: Optimizer) -> bool:
+        """Whether no backward has run since the optimizer was built, as in a dummy step."""
         return self._backwards == self._built_after.get(optimizer)
 
 

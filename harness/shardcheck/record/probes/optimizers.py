@@ -9,18 +9,19 @@ from torch.optim import Optimizer
 
 from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
 from shardcheck.data.finding import Location
-from shardcheck.data.layout import Layout
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching.user_code import current_user_line, is_called_from
 from shardcheck.record.arrays import as_array, digest
-from shardcheck.record.probes.probe import Emit, Probe
+from shardcheck.record.probes.probe import Probe
 from shardcheck.record.randomness import random_digest
 
 
 class OptimizerProbe(Probe):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    """Describes each optimizer at its first update, and again if it gains or loses tensors."""
+
+    def set_up(self) -> None:
         self._wraps = 0
+        # For each optimizer: the line that built it, and how often FSDP had been applied by then.
         self._built: WeakKeyDictionary[Optimizer, tuple[Location | None, int]] = WeakKeyDictionary()
         self._sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
@@ -28,7 +29,7 @@ class OptimizerProbe(Probe):
         if not self._wraps:
             on_meta = any(tensor.is_meta for module in modules for tensor in module.parameters())
             by_accelerate = is_called_from("accelerate.")
-            self.tell(Wrapped(current_user_line(), random_digest(), on_meta, by_accelerate))
+            self.emit_once(Wrapped(current_user_line(), random_digest(), on_meta, by_accelerate))
         self._wraps += 1
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
@@ -43,29 +44,25 @@ class OptimizerProbe(Probe):
         live = set(handles.values())
         others = [tensor for tensor in groups if tensor not in live and tensor.requires_grad]
         location, wraps = self._built.get(optimizer, (None, self._wraps))
+        held = {name: groups[handle] for name, handle in handles.items() if handle in groups}
+        loose = {}
+        for tensor in others:
+            if tensor.grad is not None:
+                label = f"the optimizer's tensor of shape {tuple(tensor.shape)}"
+                loose[label] = digest(as_array(local_part(tensor.grad)))
         seen = OptimizerSeen(
             kind=type(optimizer).__name__,
             built_at=location,
             built_before_fsdp=wraps < self._wraps,
-            settings={
-                name: _hyperparameters(groups[handle])
-                for name, handle in handles.items()
-                if handle in groups
-            },
+            settings={name: _hyperparameters(group) for name, group in held.items()},
             orphans=sum(tensor.grad is None for tensor in others),
-            loose={
-                f"the optimizer's tensor of shape {tuple(tensor.shape)}": digest(
-                    as_array(local_part(tensor.grad))
-                )
-                for tensor in others
-                if tensor.grad is not None
-            },
+            loose=loose,
         )
-        self.tell(seen)
+        self.emit_once(seen)
 
 
 def _hyperparameters(group: dict[str, object]) -> dict[str, object]:
-    # These choose an implementation, which may rightly depend on the kind of tensor.
+    # These options choose an implementation, which may rightly depend on the kind of tensor.
     skipped = ("foreach", "fused", "capturable")
     return {
         key: value
@@ -75,8 +72,9 @@ def _hyperparameters(group: dict[str, object]) -> dict[str, object]:
 
 
 class UnfreezeProbe(Probe):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    """Sees parameters that were frozen at their first forward and become trainable later."""
+
+    def set_up(self) -> None:
         self._frozen: list[str] = []
         self._has_run: set[str] = set()
         self._step = 1
@@ -94,45 +92,38 @@ class UnfreezeProbe(Probe):
         self.before_backward()
 
     def before_backward(self) -> None:
-        # The root stays gathered after forward, and forgets a change made then when it reshards.
+        # The root unit stays unsharded after forward. A change to `requires_grad` at that time is
+        # lost when the unit reshards, so it must be seen before backward.
         present = (name for name in self._frozen if name in self.inventory.parameters)
         if thawed := tuple(filter(self._is_trainable, present)):
             self._frozen = [name for name in self._frozen if name not in thawed]
-            self.tell(Unfrozen(thawed, self._step))
+            self.emit_once(Unfrozen(thawed, self._step))
 
     def _is_trainable(self, name: str) -> bool:
         parameter = self.inventory.parameters[name]
-        # After a forward without backward, a unit may leave its gathered copy in the module.
+        # After a forward without backward, the module may still hold the unsharded parameter.
         in_module = (getattr(*slot, None) for slot in parameter.slots)
-        tensors = [
-            parameter.handle,
-            *(each for each in in_module if isinstance(each, nn.Parameter)),
-        ]
-        return any(tensor.requires_grad for tensor in tensors)
+        thawed = any(isinstance(each, nn.Parameter) and each.requires_grad for each in in_module)
+        return parameter.handle.requires_grad or thawed
 
 
 class RoundingProbe(Probe):
     """Counts the elements of 16-bit weights whose updates have all been rounded away."""
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    def set_up(self) -> None:
         self._initial: dict[str, Tensor] = {}
+        # Masks of the elements that have ever had a gradient, and of those that have ever changed.
         self._pushed: dict[str, Tensor] = {}
         self._moved: dict[str, Tensor] = {}
 
-    def start(self, layout: Layout) -> None:
-        self._initial = {
-            name: self.inventory.parameters[name].weight().clone()
-            for name, parameter in layout.parameters.items()
-            if parameter.trainable and parameter.dtype in ("bfloat16", "float16")
-        }
-        self._pushed, self._moved = (
-            {
-                name: torch.zeros_like(first, dtype=torch.bool)
-                for name, first in self._initial.items()
-            }
-            for _ in range(2)
-        )
+    def start(self) -> None:
+        self.set_up()
+        for name, parameter in self.inventory.parameters.items():
+            weight = parameter.weight()
+            if parameter.handle.requires_grad and weight.dtype in (torch.bfloat16, torch.float16):
+                self._initial[name] = weight.clone()
+                self._pushed[name] = torch.zeros_like(weight, dtype=torch.bool)
+                self._moved[name] = torch.zeros_like(weight, dtype=torch.bool)
 
     def before_update(self, optimizer: Optimizer) -> None:
         for name, pushed in self._pushed.items():
@@ -146,4 +137,4 @@ class RoundingProbe(Probe):
             pushed = self._pushed[name]
             counts[name] = int(pushed.sum()), int((pushed & ~self._moved[name]).sum())
         if counts:
-            self._emit(RoundedAwayUpdates(counts))
+            self.emit(RoundedAwayUpdates(counts))

@@ -1,36 +1,43 @@
-"""What a probe can react to."""
+"""The base class of probes, with the events that a probe can react to."""
 
 from collections.abc import Callable, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
 
-from shardcheck.data.layout import Layout
 from shardcheck.record.inventory import Inventory
 
 Emit = Callable[[object], None]
 
 
 class Probe:
-    """Watches for one kind of fact, and changes nothing."""
+    """Watches for one kind of fact, and changes nothing in the run.
+
+    The recorder calls the event methods (see [Note: The life of a step]), and sets `inventory`
+    before each call of `start`.
+    """
 
     def __init__(self, emit: Emit) -> None:
         self.inventory = Inventory({})
-        self._emit = emit
-        self._told: set[str] = set()
+        self.emit = emit
+        self._emitted: set[str] = set()
+        self.set_up()
 
-    def tell(self, fact: object) -> None:
-        """Record a fact, once."""
-        if (key := repr(fact)) not in self._told:
-            self._told.add(key)
-            self._emit(fact)
+    def set_up(self) -> None:
+        """A subclass creates its attributes and applies its patches here."""
+
+    def emit_once(self, fact: object) -> None:
+        """Emits a fact, unless this probe has emitted an equal one."""
+        if (key := repr(fact)) not in self._emitted:
+            self._emitted.add(key)
+            self.emit(fact)
 
     def before_fsdp(self, modules: Sequence[nn.Module]) -> None: ...
     def after_fsdp(self, modules: Sequence[nn.Module]) -> None: ...
     def before_to_empty(self, module: nn.Module) -> None: ...
     def after_to_empty(self, module: nn.Module) -> None: ...
     def optimizer_built(self, optimizer: Optimizer) -> None: ...
-    def start(self, layout: Layout) -> None: ...
+    def start(self) -> None: ...
     def before_forward(self) -> None: ...
     def enter(self, module: nn.Module, inputs: object) -> None: ...
     def leave(self, module: nn.Module, output: object) -> None: ...
