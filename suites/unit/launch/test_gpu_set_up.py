@@ -176,7 +176,7 @@ def test_the_reference_computes_on_the_units_device_and_keeps_offloaded_weights_
     unit.shell.core.device = torch.device("meta")  # The only other device that is always there.
     unit.move_to_storage_device()
     replica = Replica(LocalParameter([(layer, "weight")]), unit)
-    replica.gather()
+    replica.unshard()
     assert layer.weight.is_meta
-    replica.release()
+    replica.reshard()
     assert layer.weight.is_cpu
