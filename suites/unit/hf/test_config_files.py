@@ -23,13 +23,44 @@ def assert_reads_like_the_clean_file(path):
 
 
 @pytest.mark.parametrize("name", ["fsdp1.yaml", "trainer.json"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_windows_line_ends_and_encodings(name, encoding, tmp_path):
     path = tmp_path / name
     path.write_text((CONFIGS / name).read_text(), encoding=encoding, newline="\r\n")
     config = assert_reads_like_the_clean_file(path)
     library_opens_it = encoding == "utf-8" or (encoding, name) == ("utf-8-sig", "fsdp1.yaml")
     assert any("save it as plain UTF-8" in note for note in config.notes) != library_opens_it
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_accents_and_curly_quotes_in_a_comment(encoding, tmp_path):
+    path = tmp_path / "fsdp1.yaml"
+    comment = "# Ren\u00e9e\u2019s\u00a0config\n"
+    path.write_text(comment + (CONFIGS / path.name).read_text(), encoding=encoding)
+    config = assert_reads_like_the_clean_file(path)
+    assert any("itself cannot open" in note for note in config.notes) == (encoding == "cp1252")
+
+
+def test_a_replacement_character_is_valid_utf_8(tmp_path):
+    path = tmp_path / "fsdp1.yaml"
+    path.write_text("# Ren\ufffde\n" + (CONFIGS / path.name).read_text(), encoding="utf-8")
+    assert assert_reads_like_the_clean_file(path).file_notes == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "line"),
+    [
+        ("fsdp1.yaml", "'no'", "\u2018no\u2019", 2),
+        ("fsdp1.yaml", "  fsdp_", "\u00a0\u00a0fsdp_", 6),
+        ("fsdp1.yaml", "fsdp_version: 1", f"{CLASSES}: D\u00e9codeur", 6),
+        ("trainer.json", '"version"', "\u201cversion\u201d", 2),
+    ],
+)
+def test_cp1252_in_a_key_or_a_value_is_named(name, old, new, line, tmp_path):
+    path = tmp_path / name
+    path.write_text((CONFIGS / name).read_text().replace(old, new), encoding="cp1252")
+    assert refusal(path).startswith(f"{path}:{line}: ")
+    assert "not saved as UTF-8" in refusal(path)
 
 
 @pytest.mark.parametrize(

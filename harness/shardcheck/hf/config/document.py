@@ -41,7 +41,8 @@ class Document:
     data: Any
     entries: tuple[Entry, ...]
     is_json: bool
-    encoding: str
+    encoding: str | None
+    """None for a file that is not valid Unicode, of which only comments were lost."""
 
     def locate(self, key: Key) -> Location:
         """The line that counts for `key`, which is the last one."""
@@ -52,16 +53,20 @@ class Document:
 def load_document(path: str | Path) -> Document:
     name = str(path)
     raw = _read(Path(path))
-    encoding = json.detect_encoding(raw)  # It knows UTF-8, UTF-16 and UTF-32, in YAML too.
-    text = raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    encoding = json.detect_encoding(raw)  # Recognises UTF-8, UTF-16 and UTF-32, in YAML too.
+    decoded = raw.decode(encoding, errors="replace")
+    text = decoded.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise BadInput(f"{name} is not a text file.", "give an accelerate YAML or a Trainer JSON.")
     if not text.strip():
         raise BadInput(f"{name} is empty.", "give an accelerate YAML or a Trainer JSON.")
+    lost_bytes = encoding == "utf-8" and decoded.encode() != raw
+    if lost_bytes:
+        _require_losses_in_comments(name, text)
     suffix = Path(path).suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip()[:1] == "{")
     data, entries = (_parse_json if is_json else _parse_yaml)(name, text)
-    return Document(name, data, entries, is_json, encoding)
+    return Document(name, data, entries, is_json, None if lost_bytes else encoding)
 
 
 def _read(path: Path) -> bytes:
@@ -76,6 +81,17 @@ def _read(path: Path) -> bytes:
     if len(raw) > MAX_BYTES:
         raise BadInput(f"{path} is over 1 MB, far more than any config.", fix)
     return raw
+
+
+def _require_losses_in_comments(name: str, text: str) -> None:
+    """A byte that was not decoded is harmless in a comment, but changes a key or a value."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if "\N{REPLACEMENT CHARACTER}" in line.partition("#")[0]:
+            raise BadInput(
+                f"{name}:{number}: this line has a character that is not saved as UTF-8, "
+                "such as an accent, a curly quote or a non-breaking space.",
+                "save the file as plain UTF-8, with straight quotes and plain spaces.",
+            )
 
 
 def _parse_yaml(name: str, text: str) -> tuple[Any, tuple[Entry, ...]]:

@@ -102,10 +102,12 @@ def needing_gpus(settings: Settings) -> Iterator[str]:
 
 
 def encoding(document: Document, library: str) -> Iterator[str]:
+    saved_as = document.encoding or "a legacy encoding such as CP1252"
     # PyYAML skips UTF-8's byte-order mark, and `json` does not.
-    if document.encoding != "utf-8" and (document.is_json or document.encoding != "utf-8-sig"):
-        name = "UTF-8 with a byte-order mark" if "sig" in document.encoding else document.encoding
-        yield (
-            f"{document.path} is saved as {name[:5].upper()}{name[5:]}, which {library} itself "
-            "cannot open: save it as plain UTF-8 before you launch."
-        )
+    if saved_as == "utf-8" or (saved_as == "utf-8-sig" and not document.is_json):
+        return
+    name = saved_as.replace("utf", "UTF").replace("-sig", " with a byte-order mark")
+    yield (
+        f"{document.path} is saved as {name}, which {library} itself "
+        "cannot open: save it as plain UTF-8 before you launch."
+    )
