@@ -105,7 +105,7 @@ def test_spellings_that_the_library_allows(name, old, new, tmp_path):
         ("trainer.json", "true", "True", 4, "Python"),
     ],
 )
-def test_a_slip_that_stops_the_library_is_named(name, old, new, line, cause, tmp_path):
+def test_a_mistake_that_stops_the_library_is_named(name, old, new, line, cause, tmp_path):
     path = rewritten(name, tmp_path, (old, new))
     assert refusal(path).startswith(f"{path}:{line}: ")
     assert cause in refusal(path).removeprefix(str(path))
@@ -124,7 +124,7 @@ def test_a_trailing_comma_in_json(tmp_path):
         ("trainer.json", "false", '"false"', 5, "quoted 'false'"),
     ],
 )
-def test_a_slip_that_the_library_misreads_is_a_warning(name, old, new, line, cause, tmp_path):
+def test_a_mistake_that_the_library_misreads_is_a_warning(name, old, new, line, cause, tmp_path):
     finding = read_config(rewritten(name, tmp_path, (old, new))).findings[0]
     assert (finding.cause, finding.location.line) == ("misread-value", line)
     assert cause in finding.message

@@ -8,7 +8,7 @@ import pytest
 from fixtures.configs import CONFIGS, rewritten
 from shardcheck.errors import BadInput
 from shardcheck.hf import configured_scenario
-from shardcheck.hf.config.launch_config import Shape
+from shardcheck.hf.config.launch_config import MeshShape
 from shardcheck.hf.config.reading import read_config
 
 LAST_YAML_LINE = "  fsdp_offload_params: false\n"
@@ -173,7 +173,7 @@ def test_a_config_with_fsdp_off_points_at_its_line():
 @pytest.mark.parametrize("name", ["fsdp1-hybrid.yaml", "fsdp2-hybrid.yaml"])
 def test_a_cluster_is_scaled_down_and_stays_hybrid(name):
     config = read_config(CONFIGS / name)
-    assert (config.world_size, config.ranks_per_node) == (4, 2)
+    assert (config.world_size, config.shape.on(config.world_size).shards) == (4, 2)
     assert "64 ranks on 8 machines" in notes_of(config)
     assert "4 local ranks (2 replicas of 2 shards)" in notes_of(config)
     assert "leaves one replica" in notes_of(read_config(CONFIGS / name, world_size=3))
@@ -183,7 +183,7 @@ def test_a_cluster_is_scaled_down_and_stays_hybrid(name):
     ("ranks", "shape"), [(64, (8, 8)), (16, (2, 8)), (8, (2, 4)), (6, (2, 3)), (5, (1, 5))]
 )
 def test_a_hybrid_shape_on_other_numbers_of_ranks(ranks, shape):
-    assert Shape(replicas=8, shards=8).on(ranks) == shape
+    assert MeshShape(replicas=8, shards=8).on(ranks) == shape
 
 
 def test_the_configs_address_is_never_contacted_or_passed_on(tmp_path):

@@ -1,16 +1,15 @@
-"""Loads a YAML or JSON file safely, and remembers the line of each key."""
-
-from __future__ import annotations
+"""Loads a YAML or JSON file within size limits, and remembers the line of each key."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from shardcheck.data.finding import Location
+from shardcheck.data.finding import Finding, Location
 from shardcheck.errors import BadInput
 
 MAX_BYTES = 1_000_000
@@ -22,6 +21,9 @@ Key = tuple[str, ...]
 
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 ODD_SPACES = "\u00a0\u2007\u202f\u3000\u200b"
+"""Characters that a paste from a web page leaves, and that YAML and JSON do not take for spaces."""
+
+config_warning = partial(Finding, check="config", severity="warning")
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,14 @@ class Entry:
     key: Key
     line: int
     text: str | None
-    """Its value without quotes, unless that is a list or a mapping."""
+    """The value without quotes, unless that is a list or a mapping."""
     quoted: bool
 
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed file. `entries` has every key in order, duplicates included."""
+
     path: str
     data: Any
     entries: tuple[Entry, ...]
@@ -45,7 +49,7 @@ class Document:
     """None for a file that is not valid Unicode, of which only comments were lost."""
 
     def locate(self, key: Key) -> Location:
-        """The line that counts for `key`, which is the last one."""
+        """The line of `key`. Of duplicates, the parsers keep the last."""
         lines = [entry.line for entry in self.entries if entry.key == key]
         return Location(self.path, max(lines, default=1))
 
@@ -96,7 +100,7 @@ def _require_losses_in_comments(name: str, text: str) -> None:
 
 def _parse_yaml(name: str, text: str) -> tuple[Any, tuple[Entry, ...]]:
     try:
-        entries = _outline(name, text)
+        entries = _entries_of(name, text)
         return yaml.safe_load(text), entries
     except yaml.MarkedYAMLError as error:
         marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
@@ -123,40 +127,42 @@ def _parse_json(name: str, text: str) -> tuple[Any, tuple[Entry, ...]]:
         raise _syntax_error(name, text, [error.lineno], "JSON", error.msg) from None
     except (RecursionError, ValueError):
         raise _too_big(name, 1, "its nesting or its numbers blow up") from None
-    # `json` keeps no lines, but JSON is YAML once its tabs are gone.
+    # `json` reports no line numbers, but JSON without tabs is valid YAML, and PyYAML does.
     try:
-        return data, _outline(name, text.replace("\t", " "))
+        return data, _entries_of(name, text.replace("\t", " "))
     except yaml.YAMLError:
         return data, ()
 
 
-def _outline(name: str, text: str) -> tuple[Entry, ...]:
+def _entries_of(name: str, text: str) -> tuple[Entry, ...]:
     _require_small(name, text)
-    return tuple(_entries(yaml.compose(text, yaml.SafeLoader), ()))
+    return tuple(_walk(yaml.compose(text, yaml.SafeLoader), ()))
 
 
-def _entries(node: yaml.Node | None, parent: Key) -> Iterator[Entry]:
+def _walk(node: yaml.Node | None, parent: Key) -> Iterator[Entry]:
     if not isinstance(node, yaml.MappingNode):
         return
     for name, value in node.value:
         key = (*parent, str(name.value))
-        scalar = isinstance(value, yaml.ScalarNode)
-        text, quoted = (value.value, bool(value.style)) if scalar else (None, False)
-        yield Entry(key, name.start_mark.line + 1, text, quoted)
-        yield from _entries(value, key)
+        line = name.start_mark.line + 1
+        if isinstance(value, yaml.ScalarNode):
+            yield Entry(key, line, value.value, quoted=bool(value.style))
+        else:
+            yield Entry(key, line, None, quoted=False)
+            yield from _walk(value, key)
 
 
 def _require_small(name: str, text: str) -> None:
-    """Counts the values that the file expands to, before any is built."""
+    """Counts the values that the file's aliases expand to, without building any of them."""
     count = 0
-    sizes: dict[str | None, int] = {}
-    unclosed: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}  # The number of values under each anchor.
+    unclosed: list[tuple[str | None, int]] = []  # Each open collection's anchor and `count`.
     events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
     for event in events:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, count))
-            sizes[event.anchor] = MAX_VALUES  # An alias from inside it would never end.
+            sizes[event.anchor] = MAX_VALUES  # An alias inside its own anchor never ends.
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
             sizes[anchor] = count - start
@@ -181,15 +187,17 @@ def _syntax_error(name: str, text: str, near: list[int], language: str, problem:
     """Parsers say where they gave up; the characters on that line usually say why."""
     lines = text.split("\n")
     for number in [*near, max(1, near[0] - 1)]:
-        if habit := _habit(lines[number - 1], "\n".join(lines[:number]), language):
-            return BadInput(f"{name}:{number}: {habit[0]}.", habit[1])
+        if mistake := _common_mistake(lines[number - 1], "\n".join(lines[:number]), language):
+            cause, fix = mistake
+            return BadInput(f"{name}:{number}: {cause}.", fix)
     return BadInput(
         f"{name}:{near[0]}: this is not valid {language}: {problem}.",
         "check the indentation, quotes and punctuation of this line and the one above.",
     )
 
 
-def _habit(line: str, so_far: str, language: str) -> tuple[str, str] | None:
+def _common_mistake(line: str, so_far: str, language: str) -> tuple[str, str] | None:
+    """The cause and the fix, if `line` has a mistake that is typical of pasted text."""
     code = line.partition("#")[0]
     if line.lstrip().startswith("```"):
         return f"a Markdown fence is not {language}", "remove the lines that start with ```."

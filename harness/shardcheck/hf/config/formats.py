@@ -1,26 +1,16 @@
-"""The two kinds of config, and how to tell them from other files."""
-
-from __future__ import annotations
+"""The two formats of config, accelerate's YAML and Trainer's JSON, and edits to their data."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardcheck.errors import BadInput
-from shardcheck.hf.config import launcher
+from shardcheck.hf.config import launcher, settings
 from shardcheck.hf.config.document import Document, Key
-from shardcheck.hf.config.settings import (
-    SIZE_WRAP,
-    TRANSFORMER_WRAP,
-    Data,
-    Derive,
-    Settings,
-    accelerate_settings,
-    trainer_settings,
-)
+from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP, Data, Settings
 
 REMOVED = object()
-"""The value that makes `edited` remove a key."""
+"""Stands for an absent key: `value_at` returns it, and `edited` removes the key when given it."""
 
 _TRAINER_KEYS = (
     "version",
@@ -44,37 +34,25 @@ _RESHARDING: Mapping[int, Mapping[str, object]] = {
     1: {"TRUE": "FULL_SHARD", "FALSE": "SHARD_GRAD_OP"},
     2: launcher.RESHARDS_BY_STRATEGY,
 }
-
-_OTHER_FILES = (
-    (
-        {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"},
-        "a DeepSpeed config",
-        "shardcheck checks FSDP: give an accelerate YAML or a Trainer fsdp_config JSON.",
-    ),
-    (
-        {"model_type", "architectures"},
-        "a model's config",
-        "pass its folder to --model, and the FSDP config to --config.",
-    ),
-    (
-        {"fsdp", "base_model", "model_name_or_path", "output_dir", "learning_rate"},
-        "a training recipe",
-        "give the accelerate YAML that launches it, or save its fsdp_config as a JSON file.",
-    ),
-)
+"""For each FSDP version, its value of `reshard_after_forward` for each of the other version's."""
 
 
 @dataclass(frozen=True)
-class Kind:
+class ConfigFormat:
+    """What differs between an accelerate config and a Trainer `fsdp_config`."""
+
     name: Literal["accelerate", "trainer"]
     library: str
-    derive: Derive
+    """The library's name in messages."""
+    derive: Callable[[Data], Settings]
+    """Asks the library for the settings, and raises whatever the library raises."""
     block: Key
-    """Where the FSDP keys are."""
+    """The path of the mapping that holds the FSDP keys; empty for the top level."""
     known_keys: Callable[[], Collection[str]]
-    """The spellings of those keys, for suggestions."""
+    """Lists the FSDP keys that the library knows, for suggestions."""
 
     def attempt(self, data: Data) -> Settings | Exception:
+        """Like `derive`, but returns the library's exception."""
         try:
             return self.derive(data)
         except Exception as error:
@@ -83,6 +61,7 @@ class Kind:
     def with_flags(
         self, data: Data, fsdp: int | None, wrap: Sequence[str] = (), min_params: int | None = None
     ) -> Data:
+        """A copy of `data` in which the command line's flags replace the file's values."""
         values: dict[str, object] = {}
         if fsdp is not None:
             values["version"] = fsdp
@@ -98,25 +77,27 @@ class Kind:
         return data
 
     def _resharding_as_in(self, version: int, data: Data) -> Data:
-        """The one key whose values differ between versions: a strategy, or a boolean."""
+        """Translates `reshard_after_forward`: a strategy under FSDP1, a boolean under FSDP2."""
         for name in ("reshard_after_forward", "fsdp_reshard_after_forward"):
             key = (*self.block, name)
             meant = _RESHARDING[version].get(str(value_at(data, key)).upper())
-            data = data if meant is None else edited(data, key, meant)
+            if meant is not None:
+                data = edited(data, key, meant)
         return data
 
 
-ACCELERATE = Kind(
+ACCELERATE = ConfigFormat(
     "accelerate",
     "accelerate",
-    accelerate_settings,
+    settings.accelerate_settings,
     ("fsdp_config",),
     lambda: [*launcher.launcher_options("fsdp_"), *launcher.launcher_options("parallelism_")],
 )
-TRAINER = Kind("trainer", "Trainer", trainer_settings, (), lambda: _TRAINER_KEYS)
+TRAINER = ConfigFormat("trainer", "Trainer", settings.trainer_settings, (), lambda: _TRAINER_KEYS)
 
 
-def kind_of(document: Document) -> Kind:
+def format_of(document: Document) -> ConfigFormat:
+    """Tells the format by the file's keys, and refuses files of any other kind."""
     data, name = document.data, document.path
     fix = (
         "give an accelerate YAML, as `accelerate config` writes it, or a Trainer fsdp_config JSON."
@@ -128,12 +109,20 @@ def kind_of(document: Document) -> Kind:
         raise BadInput(f"{name} launches a SageMaker job, which shardcheck cannot check.", fix)
     if data.keys() & {"distributed_type", "compute_environment"}:
         return ACCELERATE
-    for signs, what, advice in _OTHER_FILES:
-        if data.keys() & signs:
-            raise BadInput(f"{name} looks like {what}, not an FSDP config.", advice)
+    if data.keys() & {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}:
+        fix = "shardcheck checks FSDP: give an accelerate YAML or a Trainer fsdp_config JSON."
+        raise BadInput(f"{name} looks like a DeepSpeed config, not an FSDP config.", fix)
+    if data.keys() & {"model_type", "architectures"}:
+        fix = "pass its folder to --model, and the FSDP config to --config."
+        raise BadInput(f"{name} looks like a model's config, not an FSDP config.", fix)
+    if data.keys() & {"fsdp", "base_model", "model_name_or_path", "output_dir", "learning_rate"}:
+        fix = "give the accelerate YAML that launches it, or save its fsdp_config as a JSON file."
+        raise BadInput(f"{name} looks like a training recipe, not an FSDP config.", fix)
     if data.keys() & {"fsdp_config", "num_processes"}:
         return ACCELERATE
-    if _has_trainer_keys({str(key) for key in data}):
+    # `version` is a key of Trainer's, but also of many unrelated files.
+    keys = {str(key) for key in data} - {"version"}
+    if not keys or any(key.startswith("fsdp_") or key in _TRAINER_KEYS for key in keys):
         if document.is_json:
             return TRAINER
         raise BadInput(
@@ -144,24 +133,8 @@ def kind_of(document: Document) -> Kind:
     raise BadInput(f"{name} is neither an accelerate config nor a Trainer fsdp_config.", fix)
 
 
-def _has_trainer_keys(keys: set[str]) -> bool:
-    # Many a file has a `version`.
-    return keys <= {"version"} or any(
-        key.startswith("fsdp_") or key in _TRAINER_KEYS for key in keys - {"version"}
-    )
-
-
-def keys_of(data: Data) -> list[Key]:
-    """The keys that hold a value, at the top and in its blocks."""
-    keys: list[Key] = []
-    for name, value in data.items():
-        is_block = isinstance(value, dict) and value
-        keys += [(name, inner) for inner in value] if is_block else [(name,)]
-    return keys
-
-
 def value_at(data: Data, key: Key) -> Any:
-    """`REMOVED` if there is none."""
+    """The value at `key`, or `REMOVED` if there is none."""
     value: Any = data
     for name in key:
         value = value.get(name, REMOVED) if isinstance(value, Mapping) else REMOVED

@@ -24,6 +24,7 @@ from shardcheck.integrations.accelerate import init_plugin_on_cpu
 from shardcheck.patching import returning, temporarily
 
 RESHARDS_BY_STRATEGY: Mapping[str, bool] = ARGUMENT_VALUE_MAPPING["fsdp_sharding_strategy"]
+"""accelerate's own translation of FSDP1's strategies into FSDP2's `reshard_after_forward`."""
 _PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
 
 
@@ -33,11 +34,12 @@ def top_level_keys() -> list[str]:
 
 
 def launcher_options(prefix: str) -> list[str]:
+    """The names of the options of `accelerate launch` that start with `prefix`."""
     return [name for name in vars(_default_arguments()) if name.startswith(prefix)]
 
 
 def launcher_environment(config: Mapping[str, Any]) -> dict[str, str]:
-    """The settings that `accelerate launch` passes to each rank; no address or port is one."""
+    """The variables that `accelerate launch` sets in each rank, less addresses and ports."""
     loaded = ClusterConfig(**ClusterConfig.process_config(copy.deepcopy(dict(config))))
     with (
         _isolated({}),
@@ -54,7 +56,7 @@ def launcher_environment(config: Mapping[str, Any]) -> dict[str, str]:
 
 def trainer_plugin_arguments(fsdp_config: Mapping[str, Any], fsdp: object) -> dict[str, Any] | None:
     """What `TrainingArguments(fsdp=..., fsdp_config=...)` gives the plugin; None under XLA."""
-    # Its constructor would also set up devices and process groups.
+    # The constructor is skipped, because it would also set up devices and process groups.
     arguments: Any = object.__new__(TrainingArguments)
     arguments.fsdp, arguments.fsdp_config = fsdp, copy.deepcopy(dict(fsdp_config))
     with _isolated({}):
@@ -63,6 +65,7 @@ def trainer_plugin_arguments(fsdp_config: Mapping[str, Any], fsdp: object) -> di
 
 
 def fsdp_plugin(environment: Mapping[str, str], arguments: Mapping[str, Any]) -> Any:
+    """accelerate's FSDP plugin, as a rank with these environment variables would build it."""
     on_cpu = temporarily(FullyShardedDataParallelPlugin, "__post_init__", init_plugin_on_cpu)
     with _isolated(environment), on_cpu:
         return FullyShardedDataParallelPlugin(**arguments)
@@ -91,7 +94,10 @@ def _default_arguments() -> argparse.Namespace:
 
 @contextlib.contextmanager
 def _isolated(environment: Mapping[str, str]) -> Iterator[None]:
-    """Hides the caller's own accelerate variables, undoes the libraries' and silences them."""
+    """Runs library code with `environment` in place of the caller's accelerate variables.
+
+    Warnings are silenced, and whatever the library writes to `os.environ` is undone.
+    """
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     others = {name: value for name, value in os.environ.items() if not name.startswith(_PREFIXES)}

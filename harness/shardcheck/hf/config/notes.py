@@ -1,12 +1,10 @@
 """Says what a config really sets, and what a local run changes or leaves out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from shardcheck.data.quantities import counted
 from shardcheck.hf.config.document import Document
-from shardcheck.hf.config.launch_config import Shape, shape_of
+from shardcheck.hf.config.launch_config import MeshShape, shape_of
 from shardcheck.hf.config.settings import NO_WRAP, SIZE_WRAP, Settings
 
 _SHOWN = (
@@ -54,15 +52,16 @@ def _word(value: object) -> str:
 
 
 def scaling(settings: Settings, ranks: int) -> Iterator[str]:
+    """How the config's ranks and machines differ from the `ranks` local ones."""
     asked, here = shape_of(settings), shape_of(settings).on(ranks)
-    local = f"{counted(ranks, 'local rank')}{_layout(here)}"
+    local = f"{counted(ranks, 'local rank')}{_if_hybrid(here)}"
     if settings.ranks is None:
         yield f"The config leaves the number of ranks open; it is checked on {local}."
     elif settings.ranks != ranks or settings.machines > 1:
         machines = counted(settings.machines, "machine")
         yield (
-            f"The config is for {counted(settings.ranks, 'rank')} on {machines}{_layout(asked)}; "
-            f"it is checked on {local}. Its addresses are not used."
+            f"The config is for {counted(settings.ranks, 'rank')} on {machines}"
+            f"{_if_hybrid(asked)}; it is checked on {local}. Its addresses are not used."
         )
     if asked.replicas > 1 and here.replicas == 1:
         yield "That leaves one replica: hybrid sharding takes an even number of ranks, at least 4."
@@ -70,25 +69,25 @@ def scaling(settings: Settings, ranks: int) -> Iterator[str]:
         yield f"On one machine {settings.strategy} has one replica, so nothing is replicated."
 
 
-def _layout(shape: Shape) -> str:
+def _if_hybrid(shape: MeshShape) -> str:
     return f" ({shape.replicas} replicas of {shape.shards} shards)" if shape.replicas > 1 else ""
 
 
 def left_out(settings: Settings) -> Iterator[str]:
+    """The config's features that no local run exercises, with or without GPUs."""
     details = settings.details
-    anywhere = [
-        f"{word} parallelism ({name}_size {settings.mesh[name]})"
-        for name, word in _OTHER_PARALLELISM.items()
-        if settings.mesh.get(name, 1) > 1
-    ]
+    skipped = []
+    for name, word in _OTHER_PARALLELISM.items():
+        if settings.mesh.get(name, 1) > 1:
+            skipped.append(f"{word} parallelism ({name}_size {settings.mesh[name]})")
     if (backend := details.get("accelerate_dynamo_backend", "NO")) != "NO":
-        anywhere.append(f"torch.compile ({str(backend).lower()})")
+        skipped.append(f"torch.compile ({str(backend).lower()})")
     if settings.precision == "fp8":
-        anywhere.append("fp8 (bf16 is used instead)")
+        skipped.append("fp8 (bf16 is used instead)")
     if "accelerate_cpu_affinity" in details:
-        anywhere.append("CPU affinity")
-    if anywhere:
-        yield f"Not exercised: {', '.join(anywhere)}."
+        skipped.append("CPU affinity")
+    if skipped:
+        yield f"Not exercised: {', '.join(skipped)}."
 
 
 def needing_gpus(settings: Settings) -> Iterator[str]:
@@ -102,6 +101,7 @@ def needing_gpus(settings: Settings) -> Iterator[str]:
 
 
 def encoding(document: Document, library: str) -> Iterator[str]:
+    """Warns of an encoding that shardcheck reads but the library does not."""
     saved_as = document.encoding or "a legacy encoding such as CP1252"
     # PyYAML skips UTF-8's byte-order mark, and `json` does not.
     if saved_as == "utf-8" or (saved_as == "utf-8-sig" and not document.is_json):

@@ -1,6 +1,4 @@
-"""Sends a scenario through real accelerate or Trainer, as a config sets them up."""
-
-from __future__ import annotations
+"""The Scenario behind `--config`: trained by real accelerate or Trainer, as the file says."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,12 +13,9 @@ from shardcheck.hf.config import training
 from shardcheck.hf.config.launch_config import LaunchConfig
 from shardcheck.hf.config.reading import read_config
 from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP
-from shardcheck.hf.config.training import wrap_exactly
-from shardcheck.hf.kernels import no_split_classes
 from shardcheck.hf.policy import Policy
 from shardcheck.hf.scenarios import model_scenario
 from shardcheck.parallel import wrapping
-from shardcheck.parallel.wrapping import block_classes, require_classes
 from shardcheck.scenario import Origin, Scenario
 
 _NO_FILES = "Not exercised: loading pretrained weights, and saving a checkpoint (state_dict_type)."
@@ -71,27 +66,30 @@ def with_config(scenario: Scenario, config_path: str | Path, **overrides: Any) -
 def _configured(scenario: Scenario, config: LaunchConfig) -> Scenario:
     _require_classes(scenario, config)
     if scenario.origin and isinstance(scenario.wrap, Policy):
+        # The config replaces the scenario's wrap policy, so that policy's notes no longer hold.
         obsolete = set(scenario.wrap.notes(_on_meta(scenario)))
         notes = tuple(note for note in scenario.origin.notes if note not in obsolete)
         scenario = replace(scenario, origin=replace(scenario.origin, notes=notes))
-    config = replace(config, notes=(*config.notes, *_default_classes(scenario, config), _NO_FILES))
-    return _through(scenario, config, _units_by_size(scenario, config))
+    notes = (*config.notes, *_default_classes_note(scenario, config), _NO_FILES)
+    return _launched(scenario, replace(config, notes=notes), _units_by_size(scenario, config))
 
 
-def _through(scenario: Scenario, config: LaunchConfig, paths: wrapping.Paths | None) -> Scenario:
-    set_up, step = training.BY_KIND[config.kind]
+def _launched(scenario: Scenario, config: LaunchConfig, paths: wrapping.Paths | None) -> Scenario:
+    """`scenario` with the library's set-up and step. `paths` replace the config's wrap policy."""
+    is_trainer = config.kind == "trainer"
+    set_up = training.set_up_trainer if is_trainer else training.set_up_accelerate
+    step = training.trainer_step if is_trainer else training.accelerate_step
 
     def setup(model: nn.Module) -> tuple[Any, ...]:
-        def adjust(plugin: Any) -> None:
-            if paths is not None:
-                wrap_exactly(wrapping.modules_at(paths, model), plugin)
-
         training.enter_launch(config)
-        return scenario.setup(model) if scenario.setup else set_up(scenario, config, model, adjust)
+        if scenario.setup:
+            return scenario.setup(model)
+        units = None if paths is None else wrapping.modules_at(paths, model)
+        return set_up(scenario, config, model, units)
 
     def full_size(seq_len: int | None, batch_size: int | None) -> Scenario:
         own_ranks = replace(config, world_size=config.shape.ranks, notes=config.full_size_notes)
-        return _through(_full(scenario, seq_len, batch_size), own_ranks, None)
+        return _launched(_full(scenario, seq_len, batch_size), own_ranks, None)
 
     origin = scenario.origin or Origin(full_size)
     return replace(
@@ -117,16 +115,20 @@ def _require_classes(scenario: Scenario, config: LaunchConfig) -> None:
     if not config.settings.classes:
         return
     try:
-        require_classes(config.settings.classes, _on_meta(_full(scenario)), _on_meta(scenario))
+        full, tiny = _on_meta(_full(scenario)), _on_meta(scenario)
+        wrapping.require_classes(config.settings.classes, full, tiny)
     except BadInput as error:
         where = f"{config.classes_at}: " if config.classes_at else ""
         raise BadInput(where + error.cause, error.fix) from None
 
 
-def _default_classes(scenario: Scenario, config: LaunchConfig) -> Iterator[str]:
+def _default_classes_note(scenario: Scenario, config: LaunchConfig) -> Iterator[str]:
+    """Names the classes that accelerate wraps when the config names none."""
     if config.settings.wrap_policy == TRANSFORMER_WRAP and not config.settings.classes:
         model = _on_meta(scenario)
-        listed, blocks = no_split_classes(model), block_classes(model)
+        present = {type(module).__name__ for module in model.modules()}
+        listed = present.intersection(getattr(model, "_no_split_modules", None) or ())
+        blocks = wrapping.block_classes(model)
         advice = f" To wrap just its repeated layers, name {','.join(blocks)}."
         note = f"The model's _no_split_modules: {', '.join(sorted(listed)) or 'none'}."
         yield note + advice if blocks and listed != set(blocks) else note
@@ -147,6 +149,7 @@ def _units_by_size(scenario: Scenario, config: LaunchConfig) -> wrapping.Paths |
 
 
 def _full(scenario: Scenario, seq_len: int | None = None, size: int | None = None) -> Scenario:
+    """The full-size counterpart of a tiny scenario. Any other scenario is its own."""
     return scenario.origin.full_size(seq_len, size) if scenario.origin else scenario
 
 

@@ -1,15 +1,14 @@
-"""What the library derives from a config."""
+"""The FSDP settings that accelerate or Trainer derives from a config, as plain data."""
 
-from __future__ import annotations
-
-import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
 from shardcheck.hf.config import launcher
 
 Data = Mapping[str, Any]
+"""The keys and values of a config file."""
 
 TRANSFORMER_WRAP, SIZE_WRAP, NO_WRAP = "TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"
 _POLICIES = {
@@ -26,25 +25,22 @@ class Settings:
     version: int | None = None
     """None if FSDP is off."""
     strategy: str = ""
-    """FSDP1's name for it; under FSDP2, `reshard_after_forward=...`."""
+    """The name of FSDP1's `ShardingStrategy`; under FSDP2, `reshard_after_forward=...`."""
     wrap_policy: str = NO_WRAP
     classes: tuple[str, ...] = ()
-    """Empty if they come from the model's `_no_split_modules`."""
+    """The classes to wrap. Empty if they come from the model's `_no_split_modules`."""
     min_params: int | None = None
     precision: str = "no"
     offload: bool = False
     ranks: int | None = None
-    """None if it is left to the command line or the machine."""
+    """None if the number of ranks is left to the command line or the machine."""
     machines: int = 1
     mesh: Mapping[str, int] = field(default_factory=dict)
     """The sizes in `parallelism_config`."""
     details: Mapping[str, object] = field(default_factory=dict)
     """The plugin's plain values and the launcher's other variables, by their lower-case names."""
     environment: Mapping[str, str] = field(default_factory=dict, compare=False)
-
-
-Derive = Callable[[Data], Settings]
-"""Raises whatever the library raises."""
+    """The variables that `accelerate launch` would set in each rank."""
 
 
 def accelerate_settings(config: Data) -> Settings:
@@ -57,7 +53,7 @@ def accelerate_settings(config: Data) -> Settings:
         settings = _plugin_settings(launcher.fsdp_plugin(environment, {}))
     if settings.version and "ACCELERATE_USE_PARALLELISM_CONFIG" in environment:
         settings = replace(settings, mesh=launcher.mesh_sizes(environment, settings.version, ranks))
-    others = {key.lower(): value for key, value in environment.items() if key[:5] != "FSDP_"}
+    others = {key.lower(): environment[key] for key in environment if not key.startswith("FSDP_")}
     return replace(
         settings,
         precision=environment["ACCELERATE_MIXED_PRECISION"],
@@ -69,6 +65,7 @@ def accelerate_settings(config: Data) -> Settings:
 
 
 def trainer_settings(fsdp_config: Data, fsdp: object = True) -> Settings:
+    """The settings under `TrainingArguments(fsdp=fsdp, fsdp_config=fsdp_config)`."""
     arguments = launcher.trainer_plugin_arguments(fsdp_config, fsdp)
     if arguments is None:
         raise ValueError("it selects XLA's own FSDP, which shardcheck cannot check")
@@ -86,25 +83,24 @@ def _ranks(written: object) -> int | None:
 def _plugin_settings(plugin: Any) -> Settings:
     if plugin.fsdp_version not in (1, 2):
         raise ValueError("the version of FSDP must be 1 or 2")
-    details = {
-        name.removeprefix("fsdp_"): value.name if isinstance(value, enum.Enum) else value
-        for name, value in vars(plugin).items()
-        if isinstance(value, int | str | enum.Enum | None)
-    }
-    # FSDP1 reads the first of these that is set, so the other does not count.
+    details: dict[str, object] = {}
+    for name, value in vars(plugin).items():
+        if isinstance(value, int | str | Enum | None):
+            details[name.removeprefix("fsdp_")] = value.name if isinstance(value, Enum) else value
+    # FSDP1 reads whichever of these two keys is set first, so neither may stay in `details`.
     strategy, reshards = details.pop("sharding_strategy"), details.pop("reshard_after_forward")
-    is_fsdp1 = plugin.fsdp_version == 1
-    offload = plugin.cpu_offload
+    if plugin.fsdp_version == 1:
+        strategy = str(strategy or reshards).lstrip("_")
+        offload = bool(plugin.cpu_offload.offload_params)
+    else:
+        strategy = f"reshard_after_forward={str(reshards).lower()}"
+        offload = hasattr(plugin.cpu_offload, "pin_memory")  # Only `CPUOffloadPolicy` has it.
     return Settings(
         version=plugin.fsdp_version,
-        strategy=(
-            str(strategy or reshards).lstrip("_")
-            if is_fsdp1
-            else f"reshard_after_forward={str(reshards).lower()}"
-        ),
+        strategy=strategy,
         wrap_policy=_POLICIES.get(getattr(plugin.auto_wrap_policy, "__name__", ""), NO_WRAP),
         classes=tuple(plugin.transformer_cls_names_to_wrap or ()),
         min_params=plugin.min_num_params,
-        offload=bool(offload.offload_params) if is_fsdp1 else hasattr(offload, "pin_memory"),
+        offload=offload,
         details=details,
     )

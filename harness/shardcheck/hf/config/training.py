@@ -1,10 +1,8 @@
-"""The set-up and the step of a plain accelerate loop, and of Trainer."""
-
-from __future__ import annotations
+"""Trains a Scenario as a plain accelerate loop does, or as Trainer does: set-up and step."""
 
 import os
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -24,13 +22,13 @@ from shardcheck.patching import patch, returning
 from shardcheck.scenario import Loop, Scenario
 
 Prepared = tuple[nn.Module, Any, dict[str, Any]]
-AdjustPlugin = Callable[[Any], None]
+"""The wrapped model, the optimizer and `Loop.extras`."""
 
 _LEARNING_RATE = 1e-3
 
 
 def enter_launch(config: LaunchConfig) -> None:
-    """Makes this rank one that `accelerate launch` started with `config`."""
+    """Gives this rank the environment that `accelerate launch` would give it under `config`."""
     ranks = dist.get_world_size()
     os.environ.update(config.environment_on(ranks), ACCELERATE_TORCH_DEVICE=str(device()))
     set_ranks_per_node(config.shape.on(ranks).shards)
@@ -38,90 +36,73 @@ def enter_launch(config: LaunchConfig) -> None:
         enable_accelerate_on_cpu()
 
 
-def _set_up_accelerate(
-    scenario: Scenario, config: LaunchConfig, model: nn.Module, adjust: AdjustPlugin
+def set_up_accelerate(
+    scenario: Scenario, config: LaunchConfig, model: nn.Module, units: set[nn.Module] | None
 ) -> Prepared:
+    """`units`, if given, are wrapped in place of the modules that the config's policy selects."""
     accelerator = Accelerator()
     extras = {"accelerator": accelerator}
-    build = scenario.optimizer or _adamw
-    if config.settings.version:
-        adjust(accelerator.state.fsdp_plugin)
+    make_optimizer = scenario.optimizer or _adamw
+    if units is not None:
+        wrap_exactly(units, accelerator.state.fsdp_plugin)
     if config.settings.version != 1:
-        model, optimizer = accelerator.prepare(model, build(model))
+        model, optimizer = accelerator.prepare(model, make_optimizer(model))
         return model, optimizer, extras
     if is_peft_model(model):
-        use_peft_policy(model, accelerator)
+        from transformers.distributed.fsdp import update_fsdp_plugin_peft
+
+        update_fsdp_plugin_peft(model, accelerator)  # As Trainer does under FSDP1.
     # FSDP1 may replace the parameters, so the optimizer has to come second.
     model = accelerator.prepare(model)
-    return model, accelerator.prepare(build(model)), extras
-
-
-def _accelerate_step(loop: Loop) -> None:
-    loop.extras["accelerator"].backward(loop.loss(loop.next_batch()))
-    loop.optimizer.step()
-    loop.optimizer.zero_grad()
-
-
-def _set_up_trainer(
-    scenario: Scenario, config: LaunchConfig, model: nn.Module, adjust: AdjustPlugin
-) -> Prepared:
-    with tempfile.TemporaryDirectory() as unused:
-        trainer = _trainer(scenario, config, model, unused)
-    adjust(trainer.accelerator.state.fsdp_plugin)
-    model = prepare_trainer(trainer)
-    return model, trainer.optimizer, {"trainer": trainer, "accelerator": trainer.accelerator}
-
-
-def _trainer_step(loop: Loop) -> None:
-    trainer = loop.extras["trainer"]
-    trainer.compute_loss = lambda _model, batch, **_: loop.loss(batch)
-    trainer.training_step(loop.model, loop.next_batch())
-    trainer.accelerator.clip_grad_norm_(loop.model.parameters(), trainer.args.max_grad_norm)
-    loop.optimizer.step()
-    loop.model.zero_grad()
-
-
-def _trainer(scenario: Scenario, config: LaunchConfig, model: nn.Module, folder: str) -> Any:
-    class ScenarioTrainer(Trainer):
-        def create_optimizer(self, model: nn.Module | None = None) -> Any:
-            if scenario.optimizer:
-                self.optimizer = scenario.optimizer(self.model if model is None else model)
-            return super().create_optimizer(model)
-
-    arguments = TrainingArguments(
-        output_dir=folder,
-        fsdp=True,  # type: ignore[arg-type]
-        fsdp_config=dict(config.data),
-        learning_rate=_LEARNING_RATE,
-        lr_scheduler_type="constant",
-        max_steps=scenario.steps,
-        report_to="none",
-    )
-    return ScenarioTrainer(model, arguments)
+    return model, accelerator.prepare(make_optimizer(model)), extras
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE)
 
 
-BY_KIND = {
-    "accelerate": (_set_up_accelerate, _accelerate_step),
-    "trainer": (_set_up_trainer, _trainer_step),
-}
+def accelerate_step(loop: Loop) -> None:
+    loop.extras["accelerator"].backward(loop.loss(loop.next_batch()))
+    loop.optimizer.step()
+    loop.optimizer.zero_grad()
 
 
-def prepare_trainer(trainer: Any) -> nn.Module:
-    """Wraps the model and builds the optimizer, as `Trainer.train` does before its loop."""
-    model: nn.Module = trainer._prepare_for_training(trainer.args.max_steps, None, None)[0]
+def set_up_trainer(
+    scenario: Scenario, config: LaunchConfig, model: nn.Module, units: set[nn.Module] | None
+) -> Prepared:
+    """Like `set_up_accelerate`, but does what `Trainer.train` does before its loop."""
+
+    class ScenarioTrainer(Trainer):
+        def create_optimizer(self, model: nn.Module | None = None) -> Any:
+            if scenario.optimizer:
+                self.optimizer = scenario.optimizer(self.model if model is None else model)
+            return super().create_optimizer(model)
+
+    with tempfile.TemporaryDirectory() as unused:
+        arguments = TrainingArguments(
+            output_dir=unused,
+            fsdp=True,  # type: ignore[arg-type]
+            fsdp_config=dict(config.data),
+            learning_rate=_LEARNING_RATE,
+            lr_scheduler_type="constant",
+            max_steps=scenario.steps,
+            report_to="none",
+        )
+        trainer: Any = ScenarioTrainer(model, arguments)
+    if units is not None:
+        wrap_exactly(units, trainer.accelerator.state.fsdp_plugin)
+    model = trainer._prepare_for_training(trainer.args.max_steps, None, None)[0]
     trainer.current_gradient_accumulation_steps = 1
-    return model
+    return model, trainer.optimizer, {"trainer": trainer, "accelerator": trainer.accelerator}
 
 
-def use_peft_policy(model: nn.Module, accelerator: Any) -> None:
-    """What Trainer does for a peft model under FSDP1."""
-    from transformers.distributed.fsdp import update_fsdp_plugin_peft
-
-    update_fsdp_plugin_peft(model, accelerator)
+def trainer_step(loop: Loop) -> None:
+    trainer = loop.extras["trainer"]
+    trainer.compute_loss = lambda _model, batch, **_: loop.loss(batch)
+    trainer.training_step(loop.model, loop.next_batch())
+    trainer.accelerator.clip_grad_norm_(loop.model.parameters(), trainer.args.max_grad_norm)
+    loop.optimizer.step()
+    loop.model.zero_grad()
 
 
 def wrap_exactly(modules: Collection[nn.Module], plugin: Any) -> None:
@@ -133,5 +114,5 @@ def wrap_exactly(modules: Collection[nn.Module], plugin: Any) -> None:
     if plugin.fsdp_version == 1:
         plugin.auto_wrap_policy = partial(lambda_auto_wrap_policy, lambda_fn=selects)
     else:
-        # Under FSDP2 a policy of the caller's own is silently dropped.
+        # Under FSDP2 accelerate silently drops a custom policy, so it must be monkey-patched.
         patch(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", returning(selects))
