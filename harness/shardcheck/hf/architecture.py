@@ -1,4 +1,4 @@
-"""A config and a task: all that it takes to build a model with random weights."""
+"""Builds a transformers model with random weights, from a config and a task."""
 
 import copy
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ class Architecture(Resizable):
 
     def build(self) -> nn.Module:
         """The model in fp32 and in train mode."""
-        if torch.empty(1).untyped_storage().device.type == "meta":  # as for fake tensors too
-            with no_init_weights():  # some initialisers read values
+        if torch.empty(1).untyped_storage().device.type == "meta":  # Also true in FakeTensorMode.
+            with no_init_weights():  # Some initialisers read tensor values.
                 model = self._construct()
             model.tie_weights()
         else:
@@ -48,7 +48,7 @@ class Architecture(Resizable):
 
 
 def _fill_zero_matrices(model: nn.Module) -> None:
-    """A matrix that starts at zero, as no trained one is, stops the gradient of all before it."""
+    """Randomises zero-initialised matrices, which would zero the gradients of earlier layers."""
     for parameter in model.parameters():
         if parameter.ndim == 2 and not parameter.any():
             nn.init.normal_(parameter, std=0.02)

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -24,9 +23,9 @@ _WITHOUT_THE_HUB = "give a model type, such as llama, or a folder with the confi
 
 
 def fetch_config(repo: str) -> Path:
-    """The path of the file in the Hub's cache. An earlier copy serves when the Hub does not."""
+    """The path of config.json in the local cache. If the download fails, an older copy will do."""
     try:
-        return Path(_within_patience(lambda: _download(repo)))
+        return Path(_download_in_time(repo))
     except errors.HFValidationError as error:
         raise BadInput(f"{repo!r} is neither a folder nor a hub id.", _WITHOUT_THE_HUB) from error
     except Exception as error:  # the HTTP library's errors differ between versions of the client
@@ -35,24 +34,22 @@ def fetch_config(repo: str) -> Path:
         raise _explain(repo, error) from error
 
 
-def _download(repo: str) -> str:
-    # The client reads the variable only on import, which may have been before it was set.
+def _download_in_time(repo: str) -> str:
+    """Raises `TimeoutError` after `PATIENCE` seconds, and leaves the download's thread behind."""
+    # The client reads HF_ENDPOINT only on import, which may have been before it was set.
     endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
-    url = hf_hub_url(repo, CONFIG_FILE, endpoint=endpoint)
-    get_hf_file_metadata(url, endpoint=endpoint)  # unlike the download, fails without retrying
-    return hf_hub_download(repo, CONFIG_FILE, endpoint=endpoint)
-
-
-def _within_patience(function: Callable[[], str]) -> str:
     outcome: Future[str] = Future()
 
-    def work() -> None:
+    def download() -> None:
         try:
-            outcome.set_result(function())
+            # Unlike the download, this request fails at once, without retrying.
+            url = hf_hub_url(repo, CONFIG_FILE, endpoint=endpoint)
+            get_hf_file_metadata(url, endpoint=endpoint)
+            outcome.set_result(hf_hub_download(repo, CONFIG_FILE, endpoint=endpoint))
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()  # a pool's thread would delay the exit
+    threading.Thread(target=download, daemon=True).start()  # A pool's thread would delay the exit.
     return outcome.result(PATIENCE)
 
 

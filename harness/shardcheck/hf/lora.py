@@ -41,7 +41,8 @@ def _usual_targets(model: nn.Module) -> list[str]:
 
     peft's `all-linear` would also take routers and fused experts, whose adapters it never calls.
     """
-    blocks, targets = modules_of(block_classes(model), model), []
+    blocks = modules_of(block_classes(model), model)
+    targets = []
     for prefix, block in model.named_modules():
         if block in blocks:
             parts = block.named_modules(prefix=prefix)
@@ -58,7 +59,7 @@ def _is_projection(module: nn.Module) -> bool:
 
 
 def adapter_units(model: nn.Module) -> set[nn.Module]:
-    """peft's policy makes a unit of each trainable leaf, apart from the frozen weights."""
+    """The units of peft's wrap policy, which keeps trainable leaves apart from frozen weights."""
     from peft.utils.other import fsdp_auto_wrap_policy
 
     # Made for an empty model, the policy names no layer classes: those are chosen elsewhere.

@@ -15,7 +15,7 @@ from shardcheck.wrap_policy import PRECISIONS, WrapPolicy
 def require_choices(
     version: int | None, precision: str | None, classes: Collection[str], min_params: int | None
 ) -> None:
-    """None is a choice left to a default or to a config."""
+    """Validates the sharding flags. None means that a default or a config decides."""
     if version not in (None, 1, 2):
         raise BadInput(f"There is no FSDP version {version!r}.", "choose 1 or 2.")
     if precision not in (None, *PRECISIONS):
@@ -37,6 +37,7 @@ class Policy:
     classes: tuple[str, ...] = ()
     paths: wrapping.Paths | None = None
     adapters: bool = False
+    """Also make a unit of each LoRA adapter, as peft's own wrap policy does."""
 
     def __call__(self, model: nn.Module) -> nn.Module:
         paths = wrapping.paths_where(model, self.units_of(model).__contains__)
@@ -62,6 +63,9 @@ class Policy:
         return chosen | adapter_units(model) if self.adapters else chosen
 
     def _left_to_parents(self, model: nn.Module) -> set[nn.Module]:
-        """A class that the user named is wrapped whatever follows: that is what is checked."""
+        """The candidates that would split a tied parameter, and so stay in their parent's unit.
+
+        A class that the user named is wrapped regardless, since that choice is what is checked.
+        """
         ours = self._candidates(model) - wrapping.modules_of(self.classes, model)
         return wrapping.splitting_ties(ours, model)

@@ -1,4 +1,4 @@
-"""Patches `from_pretrained`: to weigh a model before it loads, or to load a tiny one instead."""
+"""Monkey-patches `from_pretrained`: to size a model before it loads, or to load a tiny one."""
 
 import copy
 import functools
@@ -21,32 +21,37 @@ from shardcheck.parallel import wrapping
 from shardcheck.patching import Function, converting, patch, patched, when_imported
 
 _TINY = "shrunk_by_shardcheck"
-"""An attribute of a tiny config. It is saved with it, and so marks a tiny checkpoint too."""
+"""The attribute that marks a tiny config. `save_pretrained` keeps it, so it marks checkpoints."""
 _SEED = 0
 _QUANTISED = "quantization_config"
 _LOADER_ONLY = frozenset(
     {"config", "distributed_config", "dtype", "state_dict", "torch_dtype", _QUANTISED}
 )
+"""Arguments of a model's `from_pretrained` that are not passed on to its config."""
 
 
 def weigh_before_loading(weigh: Callable[[str, nn.Module], None]) -> None:
-    """Calls `weigh` with each pretrained model's name and its outline on the meta device."""
+    """Calls `weigh` with each pretrained model's name and a copy of it on the meta device."""
 
     def from_pretrained(load: Function, cls: Any, *args: Any, **kwargs: Any) -> Any:
         name, rest = _split_name(args, kwargs)
         try:
             config = _config_of(cls, name, kwargs)
-            outline = _outline(cls, config, rest, kwargs).to(_dtype_of(config, kwargs))
+            on_meta = _on_meta(cls, config, rest, kwargs).to(_dtype_of(config, kwargs))
         except Exception:
-            return load(cls, name, *rest, **kwargs)  # It will say what is wrong, if anything is.
-        weigh(str(name), outline)
+            # The real loader will say what is wrong, if anything is.
+            return load(cls, name, *rest, **kwargs)
+        weigh(str(name), on_meta)
         return load(cls, name, *rest, **kwargs)
 
     patch(PreTrainedModel, "from_pretrained", from_pretrained)
 
 
 def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
-    """Configs shrink as they load, so that whatever the script sizes by them fits the model."""
+    """Makes `from_pretrained` return tiny configs, and tiny models with random weights.
+
+    Configs shrink too, so that a layer which the script sizes by a config fits the model.
+    """
     shrunk: dict[str, PreTrainedConfig] = {}
     originals: dict[tuple[str | None, type], PreTrainedConfig] = {}
     full_sizes: WeakKeyDictionary[nn.Module, Callable[[], nn.Module]] = WeakKeyDictionary()
@@ -54,7 +59,8 @@ def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
     def tiny(config: PreTrainedConfig) -> PreTrainedConfig:
         if getattr(config, _TINY, False):
             return config
-        if (key := f"{config.name_or_path}{config.to_json_string()}") not in shrunk:
+        key = f"{config.name_or_path}{config.to_json_string()}"
+        if key not in shrunk:
             originals[config.name_or_path, type(config)] = config
             try:
                 shrunk[key] = _shrink(config)
@@ -76,14 +82,17 @@ def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
         full = originals.get((config.name_or_path, type(config)), config)
         loaded = _load_random(load, cls, config, rest, kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        full_sizes[model] = lambda: _outline(cls, full, rest, kwargs)
-        _name_after(model, str(name), note)
+        full_sizes[model] = lambda: _on_meta(cls, full, rest, kwargs)
+        model.name_or_path = model.config.name_or_path = str(name)
+        size = sum(parameter.numel() for parameter in model.parameters())
+        stand_in = f"a random {type(model).__name__} of {size:,} parameters"
+        note(f"--shrink replaced {name} with {stand_in}.")
         return loaded
 
     patch(AutoConfig, "from_pretrained", load_config)
     patch(PreTrainedConfig, "from_pretrained", load_config)
     patch(PreTrainedModel, "from_pretrained", load_model)
-    wrap_as_at_full_size(full_sizes, note)
+    _wrap_as_at_full_size(full_sizes, note)
 
 
 def replace_flash_attention(note: Callable[[str], None]) -> None:
@@ -111,8 +120,11 @@ def _shrink(config: PreTrainedConfig) -> PreTrainedConfig:
 def _load_random(
     load: Function, cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """The real loader sets the mode, the dtype, the ties and which ranks get weights."""
-    # Like a checkpoint, the weights are the same on all ranks and use up no random numbers.
+    """Passes random weights through the real loader.
+
+    The loader still sets eval mode, the dtype and the ties, and decides which ranks get weights.
+    """
+    # As with a checkpoint, all ranks get the same weights, and the RNG state does not advance.
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(_SEED)
         weights = _build(cls, config, args, kwargs).state_dict()
@@ -121,17 +133,13 @@ def _load_random(
     return load(cls, None, *args, **kept)
 
 
-def _name_after(model: Any, name: str, note: Callable[[str], None]) -> None:
-    model.name_or_path = model.config.name_or_path = name
-    size = sum(parameter.numel() for parameter in model.parameters())
-    note(f"--shrink replaced {name} with a random {type(model).__name__} of {size:,} parameters.")
-
-
 def _split_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+    """The model's name and the other positional arguments. Removes the name from `kwargs`."""
     return (args[0], args[1:]) if args else (kwargs.pop("pretrained_model_name_or_path"), ())
 
 
 def _config_of(cls: Any, name: Any, kwargs: dict[str, Any]) -> PreTrainedConfig:
+    """The config that `cls.from_pretrained(name, **kwargs)` would use."""
     given = kwargs.get("config")
     if isinstance(given, PreTrainedConfig):
         return given
@@ -154,7 +162,7 @@ def _build(cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]
     return cls(config, *args, **{key: kwargs[key] for key in own & kwargs.keys()})
 
 
-def _outline(cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
+def _on_meta(cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         return _build(cls, config, args, kwargs)
 
@@ -170,16 +178,20 @@ def _is_tiny_checkpoint(name: Any) -> bool:
     return file.is_file() and _TINY in json.loads(file.read_text())
 
 
-def wrap_as_at_full_size(
+def _wrap_as_at_full_size(
     full_sizes: Mapping[nn.Module, Callable[[], nn.Module]], note: Callable[[str], None]
 ) -> None:
-    """`full_sizes` builds the outline of the real model that each tiny one stands for."""
+    """Makes size-based wrap policies choose their units on the full-size model.
+
+    For each tiny model, `full_sizes` has a function that builds the real one on the meta device.
+    """
 
     def chosen(root: nn.Module, choose: Callable[[nn.Module], wrapping.Paths]) -> set[nn.Module]:
         units: set[nn.Module] = set()
-        for tiny in filter(full_sizes.__contains__, root.modules()):
-            units |= wrapping.modules_at(choose(full_sizes[tiny]()), tiny)
-            note("The size-based wrap policy chose its units on the full-size model.")
+        for module in root.modules():
+            if module in full_sizes:
+                units |= wrapping.modules_at(choose(full_sizes[module]()), module)
+                note("The size-based wrap policy chose its units on the full-size model.")
         return units
 
     @patched(FullyShardedDataParallel, "__init__")

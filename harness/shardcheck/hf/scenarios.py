@@ -1,23 +1,29 @@
-"""The Scenario behind `--model`."""
+"""The Scenario behind `--model`, and notes on how its tiny model differs from the real one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedConfig
 from transformers.utils import logging
 
 from shardcheck.errors import BadInput, reason_of
 from shardcheck.hf.architecture import Architecture, for_training
+from shardcheck.hf.batches import Batches
+from shardcheck.hf.kernels import foreign_kernels
 from shardcheck.hf.lora import require_peft
-from shardcheck.hf.notes import config_notes, full_size_notes, input_notes, shrinking_notes
 from shardcheck.hf.policy import Policy, require_choices
-from shardcheck.hf.shrink.config import cannot_shrink, shrink_config
+from shardcheck.hf.shrink.config import cannot_shrink, configs_in, shrink_config
+from shardcheck.hf.shrink.layers import layer_drops
 from shardcheck.hf.source import load_config
 from shardcheck.hf.tasks import choose_task, require_task
-from shardcheck.hf.trial import loss_of, working_batches
+from shardcheck.hf.trial import loss_of, takes, working_batches
 from shardcheck.parallel import wrapping
 from shardcheck.scenario import Origin, Scenario
+
+_AUDIO_INPUTS = ("input_features", "input_values", "audio_input_features")
 
 
 def model_scenario(
@@ -51,28 +57,31 @@ def model_scenario(
         task = choose_task(config, task)
         full = Architecture(for_training(config, task), task, lora, trust_remote_code)
         tiny = replace(full, config=shrink_config(full.config))
-        with _refusing(full):
+        with _errors_as_bad_input(full):
             batches = working_batches(tiny)
-            real, skeleton = full.on_meta(), tiny.on_meta()
-    wrapping.require_classes(policy.classes, real, skeleton)
+            full_meta, tiny_meta = full.on_meta(), tiny.on_meta()
+    wrapping.require_classes(policy.classes, full_meta, tiny_meta)
     if min_params is not None:
-        policy = replace(policy, paths=wrapping.paths_by_size(real, min_params))
-    at_any_size = (*config_notes(config, real), *input_notes(config, skeleton, batches))
+        policy = replace(policy, paths=wrapping.paths_by_size(full_meta, min_params))
+    at_any_size = (*_config_notes(config, full_meta), *_input_notes(config, tiny_meta, batches))
+    name = f"{model} ({task})"
 
     def full_size(seq_len: int | None, size: int | None) -> Scenario:
-        origin = Origin(full_size, notes=(*at_any_size, *full_size_notes(batches)))
+        notes = at_any_size
+        if batches.placeholders:
+            notes += ("Not exercised: the vision tower, which gets no images at full size.",)
+        origin = Origin(full_size, notes=notes)
         real_batches = batches.for_real_size(full.config, seq_len, size)
         return Scenario(full.build, policy, real_batches, loss_of, name=name, origin=origin)
 
-    name = f"{model} ({task})"
-    notes = (*shrinking_notes(real, skeleton), *at_any_size, *policy.notes(skeleton))
+    notes = (*_shrinking_notes(full_meta, tiny_meta), *at_any_size, *policy.notes(tiny_meta))
     origin = Origin(full_size, notes=notes)
     return Scenario(tiny.build, policy, batches, loss_of, name=name, origin=origin)
 
 
 @contextmanager
-def _refusing(architecture: Architecture) -> Iterator[None]:
-    """A model that fails before FSDP touches it says nothing about FSDP."""
+def _errors_as_bad_input(architecture: Architecture) -> Iterator[None]:
+    """A model that fails before FSDP touches it is bad input, and not a finding about FSDP."""
     try:
         yield
     except BadInput:
@@ -86,10 +95,48 @@ def _refusing(architecture: Architecture) -> Iterator[None]:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Its warnings would be about default configs and tiny ones, which the user never wrote."""
+    """Silences transformers' warnings about default and tiny configs that the user never wrote."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+
+
+def _shrinking_notes(full: nn.Module, tiny: nn.Module) -> Iterator[str]:
+    yield f"{type(full).__name__} was shrunk from {_size(full)} to {_size(tiny)} random parameters."
+    if lost := _classes_with_parameters(full) - _classes_with_parameters(tiny):
+        yield f"Not exercised, since the tiny model has none: {', '.join(sorted(lost))}."
+
+
+def _config_notes(config: PreTrainedConfig, full: nn.Module) -> Iterator[str]:
+    saved = set(config.architectures or ())
+    if saved and saved.isdisjoint(_classes_with_parameters(full)):
+        yield f"Not exercised: {', '.join(sorted(saved))}, as which the model was saved."
+    if getattr(config, "quantization_config", None):
+        yield "Not exercised: quantisation. The model has ordinary weights."
+    for kernel in foreign_kernels(config).values():
+        yield f"Not exercised: {kernel}. The model uses torch's own kernels."
+    drops: set[str] = set()
+    for part in configs_in(config):
+        drops.update(layer_drops(vars(part)))
+    for name in sorted(drops):
+        yield f"With {name} above 0, ranks that are seeded differently skip different layers."
+
+
+def _input_notes(config: PreTrainedConfig, tiny: nn.Module, batches: Batches) -> Iterator[str]:
+    has_tower = getattr(config, "vision_config", True)
+    if takes(tiny, "pixel_values") and has_tower and not batches.image_format:
+        yield "Not exercised: the vision tower, which takes its images in an unknown layout."
+    hears = any(takes(tiny, name) for name in _AUDIO_INPUTS)
+    if hears and getattr(config, "audio_config", True):
+        yield "Not exercised: the audio tower, since the batches hold no sound."
+
+
+def _size(model: nn.Module) -> str:
+    return f"{sum(parameter.numel() for parameter in model.parameters()):,}"
+
+
+def _classes_with_parameters(model: nn.Module) -> set[str]:
+    return {type(module).__name__ for module in model.modules() if list(module.parameters())}

@@ -10,7 +10,6 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from shardcheck.errors import BadInput, closest, reason_of
-from shardcheck.hf.defaults import MISSING_DEFAULTS
 from shardcheck.hf.hub import CONFIG_FILE, fetch_config
 from shardcheck.hf.shrink.layers import COUNTS
 
@@ -19,7 +18,47 @@ MOST_LABELS = 1_000_000
 LARGEST_FILE = 16 * 2**20
 """In bytes. A config with 20,000 labels takes about one megabyte."""
 
-_MOST = {"num_labels": MOST_LABELS, **dict.fromkeys(COUNTS, MOST_LAYERS)}
+_LIMITS = {"num_labels": MOST_LABELS, **dict.fromkeys(COUNTS, MOST_LAYERS)}
+
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+
+
+def _sections(*sizes: int, **others: float) -> dict[str, Any]:
+    """M-RoPE's frequencies for time, height and width, which these models default in their code."""
+    rope = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": list(sizes)}
+    return {"text_config": {"rope_parameters": rope | others}}
+
+
+MISSING_DEFAULTS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "paddleocr_vl"), _sections(16, 24, 24)),
+    **dict.fromkeys(
+        ("glm4v", "glm46v", "glm4v_moe"), _sections(8, 12, 12, partial_rotary_factor=0.5)
+    ),
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 10_000.0}},
+    },
+    "dbrx": {"attn_config": {"rope_theta": 10_000.0, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
+    "esm": {"vocab_size": 33, "pad_token_id": 1, "mask_token_id": 32},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+}
+"""Settings that a default config leaves empty although its model needs them, by model type.
+
+They apply to a bare model type only: a saved config is taken as it is.
+"""
 
 
 def load_config(
@@ -35,11 +74,11 @@ def load_config(
         if trust_remote_code and file and "AutoConfig" in (settings.get("auto_map") or ()):
             source = file.parent if _path(model).exists() else model
             config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=True)
-        else:
+        elif file:
             _require_known_type(model, settings)
-            config = (
-                _as_saved(settings) if file else AutoConfig.for_model(**copy.deepcopy(settings))
-            )
+            config = _as_saved(settings)
+        else:
+            config = AutoConfig.for_model(**copy.deepcopy(settings))
         return _override(config, settings, overrides) if overrides else config
     except BadInput:
         raise
@@ -52,7 +91,7 @@ def load_config(
 
 
 def _as_saved(settings: dict[str, Any]) -> PreTrainedConfig:
-    """Read by transformers itself, from a clean copy: it refuses a byte-order mark."""
+    """Has transformers load a clean copy of the file, since it refuses a byte-order mark."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG_FILE).write_text(json.dumps(settings))
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -83,13 +122,10 @@ def _locate(model: str) -> Path | None:
     # The oldest hub ids, such as roberta-base, have no owner.
     if "/" in model or model.partition("-")[0] in CONFIG_MAPPING:
         return fetch_config(model)
-    guess = closest(model, CONFIG_MAPPING.keys())
-    raise BadInput(
-        f"{model!r} is not a model type of transformers, nor a folder.",
-        f"did you mean {guess}? A hub id looks like OWNER/NAME."
-        if guess
-        else "give a type such as llama, a hub id as OWNER/NAME, or a folder with a config.json.",
-    )
+    fix = "give a type such as llama, a hub id as OWNER/NAME, or a folder with a config.json."
+    if guess := closest(model, CONFIG_MAPPING.keys()):
+        fix = f"did you mean {guess}? A hub id looks like OWNER/NAME."
+    raise BadInput(f"{model!r} is not a model type of transformers, nor a folder.", fix)
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -113,14 +149,14 @@ def _with_infinities(value: dict[str, Any]) -> Any:
 
 
 def _require_small_counts(settings: dict[str, Any], prefix: str = "") -> None:
-    """Configs make an entry for each layer and each label, before they validate anything."""
+    """Refuses huge counts first: a config class allocates an entry for each layer and label."""
     for name, value in settings.items():
         if isinstance(value, dict) and name != "label2id":  # A label may be called "depth".
             _require_small_counts(value, f"{prefix}{name}.")
-        elif isinstance(value, int | float) and value > _MOST.get(name, math.inf):
+        elif isinstance(value, int | float) and value > _LIMITS.get(name, math.inf):
             raise BadInput(
                 f"The model's {prefix}{name} is {value:,}, which is more than a check builds.",
-                f"set it to at most {_MOST[name]:,}.",
+                f"set it to at most {_LIMITS[name]:,}.",
             )
 
 
@@ -149,7 +185,7 @@ def _override(
             f"{type(config).__name__} has no setting {name!r}.",
             f"did you mean {guess}?" if guess else "remove it.",
         )
-    # Built anew, so that whatever the class derives from a setting follows it.
+    # The config is built anew, so that values which the class derives follow the overrides.
     renamed = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
     replaced = {"model_type"} | ({"id2label", "label2id"} if "num_labels" in overrides else set())
     kept = {name: value for name, value in settings.items() if name not in replaced}

@@ -1,4 +1,4 @@
-"""The tasks, and which of them an architecture has."""
+"""The values of `--task`, and which of them transformers offers for an architecture."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,9 @@ from shardcheck.errors import BadInput, closest
 
 
 @dataclass(frozen=True)
-class Task:
+class ModelTask:
+    """A training objective, with the `AutoModelFor...` class that builds its models."""
+
     name: str
     auto_class_name: str
     classes: Mapping[str, Any]
@@ -31,29 +33,29 @@ class Task:
 
 
 # In order of preference: BERT also has a causal head and BART a masked one, which few people mean.
-TASKS = {
-    task.name: task
-    for task in (
-        Task("seq2seq", "AutoModelForSeq2SeqLM", auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
-        Task("masked-lm", "AutoModelForMaskedLM", auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
-        Task("causal-lm", "AutoModelForCausalLM", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
-        Task(
-            "image-classification",
-            "AutoModelForImageClassification",
-            auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
-        ),
-        Task(
-            "sequence-classification",
-            "AutoModelForSequenceClassification",
-            auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
-        ),
-        Task(
-            "image-text-to-text",
-            "AutoModelForImageTextToText",
-            auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-        ),
-    )
-}
+_TASKS = (
+    ModelTask(
+        "seq2seq", "AutoModelForSeq2SeqLM", auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    ),
+    ModelTask("masked-lm", "AutoModelForMaskedLM", auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    ModelTask("causal-lm", "AutoModelForCausalLM", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    ModelTask(
+        "image-classification",
+        "AutoModelForImageClassification",
+        auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+    ModelTask(
+        "sequence-classification",
+        "AutoModelForSequenceClassification",
+        auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+    ModelTask(
+        "image-text-to-text",
+        "AutoModelForImageTextToText",
+        auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    ),
+)
+TASKS = {task.name: task for task in _TASKS}
 
 
 def require_task(name: str) -> None:
@@ -64,7 +66,7 @@ def require_task(name: str) -> None:
 
 
 def choose_task(config: PreTrainedConfig, name: str | None) -> str:
-    """`name` if the architecture has that task; by default, the task that it was saved for."""
+    """Checks `name` against the architecture. The default is the task that it was saved for."""
     offered = [task.name for task in TASKS.values() if task.class_names(config)]
     if not offered:
         raise BadInput(

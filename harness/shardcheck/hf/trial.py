@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from shardcheck.hf.architecture import Architecture
-from shardcheck.hf.batches import Batch, Batches, fixed_length
-from shardcheck.hf.images import LAYOUTS, whole
+from shardcheck.hf.batches import IMAGE_FORMATS, Batches, ModelInputs, fixed_length, plain_pixels
 from shardcheck.hf.shrink.config import cannot_shrink
 from shardcheck.hf.shrink.inputs import STAGED_IMAGE
 
@@ -20,35 +19,39 @@ BATCH_SIZE = 4
 MOST_PARAMETERS = 20_000_000
 
 
-def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
+def loss_of(model: nn.Module, batch: ModelInputs) -> torch.Tensor:
     loss: torch.Tensor = model(**batch).loss
     return loss
 
 
 def working_batches(tiny: Architecture) -> Batches:
-    """Batches on which `tiny` gives a finite loss, with images if it can see them."""
+    """Batches on which `tiny` gives a finite loss, with images if the model takes any."""
     count = sum(parameter.numel() for parameter in tiny.on_meta().parameters())
     if count > MOST_PARAMETERS:
         raise cannot_shrink(tiny.config, f"It still has {count:,} parameters.")
     seq_len = fixed_length(tiny.config, tiny.task) or SEQ_LEN
     text = Batches(tiny.config, tiny.task, seq_len, BATCH_SIZE, STAGED_IMAGE)
-    with _leaving_no_trace():
+    with _single_threaded_and_seeded():
         model = tiny.build()
         if not takes(model, "pixel_values"):
-            return _tried(model, text)
-        for layout in LAYOUTS:
+            return _checked(model, text)
+        for image_format in IMAGE_FORMATS:
             with suppress(Exception):
-                return _tried(model, _with_placeholders(model, replace(text, layout=layout)))
+                with_images = replace(text, image_format=image_format)
+                return _checked(model, _with_placeholders(model, with_images))
+        # No format works. An image classifier cannot do without, so let the plain one's error out.
         only_images = tiny.task == "image-classification"
-        return _tried(model, replace(text, layout=whole) if only_images else text)
+        return _checked(model, replace(text, image_format=plain_pixels) if only_images else text)
 
 
 def takes(model: Any, argument: str) -> bool:
+    """Whether the model's `forward`, or that of a peft model's base, has this parameter."""
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     return argument in signature(inner.forward).parameters
 
 
-def _tried(model: nn.Module, batches: Batches) -> Batches:
+def _checked(model: nn.Module, batches: Batches) -> Batches:
+    """Returns `batches` if the model gives a finite scalar loss on one of them."""
     loss = getattr(model(**batches(torch.Generator())), "loss", None)
     if loss is None or loss.numel() != 1 or not loss.isfinite():
         raise ValueError(f"even without FSDP, its loss is {loss}.")
@@ -56,7 +59,7 @@ def _tried(model: nn.Module, batches: Batches) -> Batches:
 
 
 def _with_placeholders(model: Any, batches: Batches) -> Batches:
-    """An image needs as many placeholders as the vectors that it turns into."""
+    """Adds a placeholder token to the text for each embedding that an image turns into."""
     if getattr(batches.config, "image_token_id", None) is None:
         return batches
     owner = next(module for module in model.modules() if hasattr(module, "get_image_features"))
@@ -66,8 +69,12 @@ def _with_placeholders(model: Any, batches: Batches) -> Batches:
 
 
 @contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """CPU ranks may be forked from this process, which a pool of threads would make unsafe."""
+def _single_threaded_and_seeded() -> Iterator[None]:
+    """Runs without autograd, and restores the RNG state afterwards.
+
+    One thread, because CPU ranks may be forked from this process, and a thread pool is not safe
+    across a fork.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from shardcheck.errors import BadInput, reason_of
 from shardcheck.hf.kernels import plain_kernels
 from shardcheck.hf.shrink import exceptions, inputs, layers, sizes
-from shardcheck.hf.shrink.rules import Settings
+from shardcheck.hf.shrink.rules import ConfigDict
 
 Config = TypeVar("Config", bound=PreTrainedConfig)
 
@@ -25,7 +25,7 @@ def shrink_config(config: Config, *, keep_inputs: bool = False) -> Config:
     special tokens, positions, image size and labels.
     """
     family = [member.to_dict() for member in configs_in(config)]
-    widths = {width for settings in family if (width := sizes.model_width(settings))}
+    widths = {sizes.model_width(settings) for settings in family} - {0}
     tokens = None if keep_inputs else inputs.token_map(family)
     try:
         return _shrink(config, widths, tokens)
@@ -43,18 +43,18 @@ def cannot_shrink(config: PreTrainedConfig, reason: object) -> BadInput:
 
 
 def configs_in(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    """`config` itself, then those of its towers."""
+    """`config` itself, then its sub-configs, such as `text_config` and `vision_config`."""
     yield config
-    for part in _parts(config).values():
+    for part in _sub_configs(config).values():
         yield from configs_in(part)
 
 
-def _parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
+def _sub_configs(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
     return {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
 
 
 def _shrink(config: Config, widths: set[int], tokens: dict[int, int] | None) -> Config:
-    parts = {name: _shrink(part, widths, tokens) for name, part in _parts(config).items()}
+    parts = {name: _shrink(part, widths, tokens) for name, part in _sub_configs(config).items()}
     left_out = {"model_type", *parts, *NAMED_AFTER_LAYERS}
     full = {name: value for name, value in config.to_dict().items() if name not in left_out}
     tiny = sizes.narrow(layers.keep_each_kind(full), widths)
@@ -66,20 +66,25 @@ def _shrink(config: Config, widths: set[int], tokens: dict[int, int] | None) -> 
     return _construct(type(config), tiny | parts | plain_kernels(config), changed)
 
 
-def _construct(config_class: type[Config], settings: Settings, changed: set[str]) -> Config:
-    """Sizes that the class works out for itself are left to it, since it knows the formula."""
+def _construct(config_class: type[Config], settings: ConfigDict, changed: set[str]) -> Config:
+    """Builds the config, leaving out the changed sizes that the class derives for itself.
+
+    A changed integer that is no argument of the class may be derived, or may be an extra keyword
+    that the model reads. Building the config once without such integers shows which.
+    """
     arguments = inspect.signature(config_class).parameters.keys()
-    aliases = {
-        saved: name for name, saved in config_class.attribute_map.items() if name in arguments
-    }
-    extras = changed - arguments - aliases.keys()
-    suspects = {name: settings[name] for name in extras if type(settings[name]) is int}
-    given = {
-        name if name in arguments else aliases.get(name, name): value
-        for name, value in settings.items()
-        if name not in suspects
-    }
+    argument_of = {}
+    for name, saved_as in config_class.attribute_map.items():
+        if name in arguments:
+            argument_of[saved_as] = name
+    given: ConfigDict = {}
+    extras: ConfigDict = {}
+    for name, value in settings.items():
+        if name in arguments:
+            given[name] = value
+        elif name in changed and name not in argument_of and type(value) is int:
+            extras[name] = value
+        else:
+            given[argument_of.get(name, name)] = value
     derived = vars(config_class(**copy.deepcopy(given)))
-    return config_class(
-        **given, **{name: suspects[name] for name in suspects.keys() - derived.keys()}
-    )
+    return config_class(**given, **{name: extras[name] for name in extras if name not in derived})

@@ -1,34 +1,35 @@
 """Architectures whose settings depend on each other in ways that no general rule knows.
 
-Each entry maps the settings, as the rules left them, to those that must differ.
+Both tables are by model type. `OF_SIZES` has functions from the settings, as the rules left them,
+to the settings that must change. `OF_INPUTS` has changes that apply only if the inputs are cut.
 """
 
 from collections.abc import Callable
 
 from shardcheck.hf.shrink.inputs import PATCHES_PER_SIDE
-from shardcheck.hf.shrink.rules import Settings
+from shardcheck.hf.shrink.rules import ConfigDict
 from shardcheck.hf.shrink.sizes import ALIGNMENT, HEAD_SIZE, WIDTH
 
 
-def _two_hybrid_layers(tiny: Settings) -> Settings:
-    """Zamba ties its hybrid layers to each other, so one of them would lose the tie."""
+def _two_hybrid_layers(tiny: ConfigDict) -> ConfigDict:
+    """Zamba ties its hybrid layers to each other, so a single one would lose the tie."""
     kinds = [*tiny["layers_block_type"], "hybrid"]
     hybrids = [index for index, kind in enumerate(kinds) if kind == "hybrid"]
     listed = {"hybrid_layer_ids": hybrids} if "hybrid_layer_ids" in tiny else {}
     return listed | {"layers_block_type": kinds, "num_hidden_layers": len(kinds)}
 
 
-def _three_sections(tiny: Settings) -> Settings:
+def _three_sections(tiny: ConfigDict) -> ConfigDict:
     """Dory saves a layer as two, and splits its layers into input, recurrent and output."""
-    kinds = ("sliding_attention", "full_attention", "sliding_attention")
+    blocks = ["sliding_attention", "mlp", "full_attention", "mlp", "sliding_attention", "mlp"]
     return {
-        "layer_types": [block for kind in kinds for block in (kind, "mlp")],
-        "num_hidden_layers": 2 * len(kinds),
+        "layer_types": blocks,
+        "num_hidden_layers": len(blocks),
         **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
     }
 
 
-def _unscaled(tiny: Settings) -> Settings:
+def _unscaled(tiny: ConfigDict) -> ConfigDict:
     """EfficientNet scales its widths, of which the first and the last are fixed in its code."""
     return {
         "width_coefficient": 1.0,
@@ -38,13 +39,13 @@ def _unscaled(tiny: Settings) -> Settings:
     }
 
 
-def _whole_heads(tiny: Settings) -> Settings:
+def _whole_heads(tiny: ConfigDict) -> ConfigDict:
     """Dots3 counts both parts of a query in `head_dim`."""
     layers = {n: own | {"head_dim": 2 * HEAD_SIZE} for n, own in tiny["per_layer_config"].items()}
     return {"head_dim": 2 * HEAD_SIZE, "per_layer_config": layers}
 
 
-def _looped_middle(tiny: Settings) -> Settings:
+def _looped_middle(tiny: ConfigDict) -> ConfigDict:
     """Inkling2 runs its middle block of layers several times."""
     block = 2
     counted = [name for name, value in tiny.items() if name.endswith("layer_types") and value]
@@ -60,7 +61,7 @@ def _looped_middle(tiny: Settings) -> Settings:
 _SPARSE_AT_16_TOKENS = {"block_size": 2, "num_random_blocks": 1}
 _ONE_TILE = {"image_grid_pinpoints": [[14 * PATCHES_PER_SIDE] * 2]}
 
-OF_SIZES: dict[str, Callable[[Settings], Settings]] = {
+OF_SIZES: dict[str, Callable[[ConfigDict], ConfigDict]] = {
     "bit": lambda tiny: {"num_groups": 2},
     "cvt": lambda tiny: {"depth": [1, 2, 3]},  # indexes a stage's layers by the stage's number
     "dory": _three_sections,
@@ -84,7 +85,7 @@ OF_SIZES: dict[str, Callable[[Settings], Settings]] = {
     "zamba2": _two_hybrid_layers,
 }
 
-OF_INPUTS: dict[str, Settings] = {
+OF_INPUTS: dict[str, ConfigDict] = {
     "big_bird": _SPARSE_AT_16_TOKENS,
     "bigbird_pegasus": _SPARSE_AT_16_TOKENS,
     "llava_next": _ONE_TILE,

@@ -4,14 +4,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from shardcheck.hf.shrink.rules import Rules, Settings, apply, at_most, first
+from shardcheck.hf.shrink.rules import ConfigDict, Rules, apply, at_most, first
 
 DEPTH = 2
 MOST_KINDS = 4
 """A per-layer setting with more values than this is a gradual schedule, not a set of kinds."""
 LAYER_DROP = 0.25
-"""At the usual rate, a few steps of a few layers might skip none, which no real run would."""
+"""The least LayerDrop rate. At the usual one, a short run of two layers might never skip any."""
 
+# Names of settings: the number of layers, lists of layer indices, and numbers of special layers
+# at the start and at the end of the stack.
 COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 INDEX_LISTS = r".*_(layer_ids|idxs|indexes|indices)|(moe|mlp_only|cross_attention|index)_layers"
 LEADING_COUNTS = (
@@ -28,13 +30,13 @@ RULES: Rules = {
     ),
     r".*_layer_offset": at_most(DEPTH - 1),
     r"(.*_)?(n|num)_(.*_)?layers?(_per_stack)?|num_blocks|.*coder_layers": at_most(DEPTH),
-    r"depths?|block_sizes|num_block_repeats|n_attn_blocks|num_self_attends_per_block": at_most(
-        DEPTH
-    ),
+    r"depths?|block_sizes|num_block_repeats": at_most(DEPTH),
+    r"n_attn_blocks|num_self_attends_per_block": at_most(DEPTH),
 }
 
 
-def keep_each_kind(full: Settings) -> Settings:
+def keep_each_kind(full: ConfigDict) -> ConfigDict:
+    """Drops layers, and rewrites the per-layer settings to match those that are left."""
     tiny = apply(RULES, full) | {name: max(full[name], LAYER_DROP) for name in layer_drops(full)}
     count = first(full, *COUNTS) or len(full.get("layers_block_type") or ())
     if not count:
@@ -42,11 +44,11 @@ def keep_each_kind(full: Settings) -> Settings:
     lists = {name: value for name, value in full.items() if _is_per_layer(name, value, count)}
     members = _member_layers(full, count)
     overrides = {int(i): item for i, item in (full.get("per_layer_config") or {}).items()}
-    traits = [
-        *lists.values(),
-        *([index in chosen for index in range(count)] for chosen in members.values()),
-        [overrides.get(index) for index in range(count)],
-    ]
+    # A trait has one value for each layer. Layers that agree in all traits are of one kind.
+    traits = list(lists.values())
+    for chosen in members.values():
+        traits.append([index in chosen for index in range(count)])
+    traits.append([overrides.get(index) for index in range(count)])
     kept = _one_of_each_kind(traits, count)
 
     tiny |= {name: len(kept) for name in COUNTS if full.get(name) == count}
@@ -59,17 +61,17 @@ def keep_each_kind(full: Settings) -> Settings:
     return tiny
 
 
-def layer_drops(settings: Settings) -> list[str]:
+def layer_drops(settings: ConfigDict) -> list[str]:
     """The settings that make training skip layers at random."""
     return [name for name, value in settings.items() if name.endswith("layerdrop") and value]
 
 
 def _is_per_layer(name: str, value: Any, count: int) -> bool:
-    is_long_enough = isinstance(value, list | tuple) and len(value) == count > DEPTH
-    return is_long_enough and not re.fullmatch(rf"{INDEX_LISTS}|.*token.*|architectures", name)
+    has_one_each = count > DEPTH and isinstance(value, list | tuple) and len(value) == count
+    return has_one_each and not re.fullmatch(rf"{INDEX_LISTS}|.*token.*|architectures", name)
 
 
-def _member_layers(full: Settings, count: int) -> dict[str, Sequence[int]]:
+def _member_layers(full: ConfigDict, count: int) -> dict[str, Sequence[int]]:
     """The layers that each setting singles out, by listing them or by counting from one end."""
     members: dict[str, Sequence[int]] = {}
     for name, value in full.items():
@@ -83,7 +85,9 @@ def _member_layers(full: Settings, count: int) -> dict[str, Sequence[int]]:
 
 
 def _one_of_each_kind(traits: Sequence[Sequence[Any]], count: int) -> list[int]:
-    telling = [trait for trait in traits if len(set(map(repr, trait))) <= MOST_KINDS]
-    kinds = [repr([trait[index] for trait in telling]) for index in range(count)]
-    kept = {kinds.index(kind) for kind in kinds}
-    return sorted(kept) if len(kept) >= DEPTH else list(range(min(count, DEPTH)))
+    """The index of the first layer of each kind."""
+    categorical = [trait for trait in traits if len(set(map(repr, trait))) <= MOST_KINDS]
+    first_of_kind: dict[str, int] = {}
+    for index in range(count):
+        first_of_kind.setdefault(repr([trait[index] for trait in categorical]), index)
+    return list(first_of_kind.values() if len(first_of_kind) >= DEPTH else range(min(count, DEPTH)))

@@ -1,12 +1,13 @@
-"""A rule rewrites the whole numbers of the settings whose names it matches."""
+"""A rule rewrites the positive integers in the settings whose names match its pattern."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-Settings = dict[str, Any]
+ConfigDict = dict[str, Any]
+"""A model's settings, as `PreTrainedConfig.to_dict` returns them."""
 Rules = Mapping[str, Callable[[int], int]]
-"""By regular expression for a whole name. The first that matches applies."""
+"""Each key is a regular expression for a setting's whole name. The first match applies."""
 
 
 def at_most(limit: int) -> Callable[[int], int]:
@@ -17,7 +18,7 @@ def unchanged(value: int) -> int:
     return value
 
 
-def apply(rules: Rules, settings: Settings) -> Settings:
+def apply(rules: Rules, settings: ConfigDict) -> ConfigDict:
     return {name: _rewrite(rules, name, value) for name, value in settings.items()}
 
 
@@ -33,6 +34,6 @@ def _rewrite(rules: Rules, name: str, value: Any) -> Any:
     return value
 
 
-def first(settings: Settings, *names: str) -> int:
-    """The first of `names` that is set to a whole number, or 0."""
+def first(settings: ConfigDict, *names: str) -> int:
+    """The value of the first of `names` that is set to an integer, or 0."""
     return next((settings[name] for name in names if type(settings.get(name)) is int), 0)

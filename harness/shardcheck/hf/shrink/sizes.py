@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from shardcheck.hf.shrink.rules import Rules, Settings, apply, at_most, first, unchanged
+from shardcheck.hf.shrink.rules import ConfigDict, Rules, apply, at_most, first, unchanged
 
 WIDTH = 32
 HEADS = 4
@@ -16,21 +16,21 @@ WIDTH_NAMES = ("hidden_size", "d_model", "n_embd", "emb_dim", "dim", "embed_dim"
 HEAD_NAMES = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 
 
-def model_width(settings: Settings) -> int:
+def model_width(settings: ConfigDict) -> int:
     return first(settings, *WIDTH_NAMES)
 
 
-def narrow(full: Settings, widths: Collection[int]) -> Settings:
+def narrow(full: ConfigDict, widths: Collection[int]) -> ConfigDict:
     """`widths` are the widths of all the model's towers, which projections refer to."""
     tiny = apply(_rules(full, widths), full)
-    if overrides := full.get("per_layer_config"):  # judged by the layer's own number of heads
+    if overrides := full.get("per_layer_config"):  # A layer may have its own head count.
         tiny["per_layer_config"] = {
             index: apply(_rules(full | layer, widths), layer) for index, layer in overrides.items()
         }
     return tiny | _state_space_heads(tiny) | _rotary(tiny)
 
 
-def _rules(full: Settings, widths: Collection[int]) -> Rules:
+def _rules(full: ConfigDict, widths: Collection[int]) -> Rules:
     heads = first(full, *HEAD_NAMES)
     in_stages = any(isinstance(full.get(name), list | tuple) for name in ("depths", "depth"))
     narrowed = partial(_narrow_width, widths=widths)
@@ -38,7 +38,7 @@ def _rules(full: Settings, widths: Collection[int]) -> Rules:
         r".*(vocab|kernel|patch|image|position|mel_bins).*|num_channels": unchanged,
         # Heads. Grouped queries stay grouped, and a single shared head stays single.
         r"(.*_)?(num_key_value_heads|kv_n_heads|kv_heads|num_query_groups|n_head_kv)": (
-            lambda shared: HEADS if shared == heads > 1 else min(shared, HEADS // 2)
+            lambda shared: HEADS if heads > 1 and shared == heads else min(shared, HEADS // 2)
         ),
         r"linear_num_key_heads": at_most(HEADS // 2),
         r"(.*_)?(heads|n_head|heads_per_layer)": lambda n: 1 if in_stages or n == 1 else HEADS,
@@ -71,7 +71,7 @@ def _narrow_width(width: int, widths: Collection[int]) -> int:
     return ALIGNMENT if width <= 128 else WIDTH
 
 
-def _state_space_heads(tiny: Settings) -> Settings:
+def _state_space_heads(tiny: ConfigDict) -> ConfigDict:
     """The heads of a Mamba mixer must fill its expanded width exactly."""
     expansion = first(tiny, "mamba_expand", "expand")
     heads = first(tiny, "mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")
@@ -82,14 +82,14 @@ def _state_space_heads(tiny: Settings) -> Settings:
     return {name: (first(tiny, "mamba_d_ssm") or expansion * model_width(tiny)) // heads}
 
 
-def _rotary(settings: Settings) -> Settings:
+def _rotary(settings: ConfigDict) -> ConfigDict:
     """The rotated part of a head must stay even, and per-frequency lists must fit it."""
     fitted = {
         name: value | _rotary(value) for name, value in settings.items() if isinstance(value, dict)
     }
     is_partial = 0 < (settings.get("partial_rotary_factor") or 1) < 1
     frequencies = HEAD_SIZE // (4 if is_partial else 2)
-    changes: Settings = {"partial_rotary_factor": 0.5} if is_partial else {}
+    changes: ConfigDict = {"partial_rotary_factor": 0.5} if is_partial else {}
     for name in ("short_factor", "long_factor"):
         if name in settings:
             changes[name] = settings[name][:frequencies]
