@@ -82,7 +82,7 @@ def place_on(place: DeviceMap) -> None:
     _patch_distributed(place)
 
 
-def wrap_gpu_indices(count: int) -> None:
+def wrap_gpu_indices(count: int) -> DeviceMap:
     """For ranks that share `count` GPUs: `cuda:N` becomes GPU N modulo `count`.
 
     Each rank keeps its own LOCAL_RANK, and programs use that as the index of its GPU.
@@ -104,6 +104,7 @@ def wrap_gpu_indices(count: int) -> None:
     patch(torch.cuda, "get_rng_state", converting(0, "device", place))
     patch(torch.cuda, "set_rng_state", converting(1, "device", place))
     patch(dist, "barrier", converting(2, "device_ids", each))
+    return place
 
 
 def _convert_device_arguments(place: DeviceMap) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardcheck.data.libraries import Library, register
 from shardcheck.integrations.hooks import ScriptRank, in_reference, in_script
-from shardcheck.integrations.transformers import allow_gpu_precisions
 from shardcheck.patching import (
     Function,
     patch,
@@ -40,7 +39,12 @@ def enable_accelerate_on_cpu() -> None:
     patch(accelerate.PartialState, "_prepare_backend", returning(backend))
     patch(accelerate.Accelerator, "__init__", _init_with_autocast)
     patch(accelerate.FullyShardedDataParallelPlugin, "__post_init__", init_plugin_on_cpu)
-    when_imported("transformers.training_args", allow_gpu_precisions)
+    when_imported("transformers.training_args", _allow_bf16)
+
+
+def _allow_bf16(training_args: Any) -> None:
+    """Trainer refuses `bf16=True` unless it finds a GPU that supports bf16."""
+    patch(training_args, "is_torch_bf16_gpu_available", returning(True))
 
 
 def _init_with_autocast(init: Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:

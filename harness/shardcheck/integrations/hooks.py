@@ -1,4 +1,4 @@
-"""The three occasions on which a library can be patched."""
+"""The occasions on which an integration can monkey-patch its library."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,11 @@ Patcher = Callable[[Any, Context], None]
 
 
 class Hook(Generic[Context]):
-    """`@hook("a.b")` registers a function that takes the module `a.b` and the context."""
+    """A list of patches that are applied together.
+
+    `@hook("a.b")` registers a function, which is called with the module `a.b` and with the context
+    that is given to `apply`.
+    """
 
     def __init__(self) -> None:
         self._patchers: list[tuple[str, Patcher[Context]]] = []
@@ -26,7 +30,7 @@ class Hook(Generic[Context]):
         return register
 
     def apply(self, context: Context) -> None:
-        """Runs each function once its module is imported. This cannot be undone."""
+        """Runs each function as soon as its module is imported. The patches cannot be undone."""
 
         def run(patcher: Patcher[Context], module: Any) -> None:
             patcher(module, context)
@@ -42,23 +46,27 @@ class ScriptRank:
     has_gpu: bool
     has_nccl: bool
     for_reading: Function
-    """These three convert a path for native code, which cannot see the file overlay."""
+    """Native code cannot see the file overlay. This converts a path to the one it must read."""
     for_editing: Function
+    """Converts a path to that of a copy, with the same contents, which native code may change."""
     for_saving: Function
+    """Converts a path to one at which native code may write a whole new file."""
     joining_group: Function
-    """A wrapper for a function that would make the default process group if there were none."""
+    """A wrapper for a function that initialises the default process group if there is none."""
 
 
 class FakeCuda(Protocol):
-    """Converts the devices that a program names. `fake_cuda.devices.DeviceMap` is one."""
+    """The interface of `fake_cuda.devices.DeviceMap`, whose own module would import torch."""
 
     def __call__(self, device: Any) -> Any: ...
     def mapping(self, devices: Any) -> Any: ...
 
 
 in_script = Hook[ScriptRank]()
-"""In every rank of `shardcheck run`."""
+"""Applied in every rank of `shardcheck run`."""
 on_fake_cuda = Hook[FakeCuda]()
-"""Wherever a CPU poses as a GPU: for a script, and in a dry run."""
+"""Applied wherever a CPU poses as a GPU: for a script, and in a dry run."""
+on_shared_gpus = Hook[FakeCuda]()
+"""Applied in every rank when there are fewer GPUs than ranks, so that `cuda:N` may not exist."""
 in_reference = Hook[None]()
-"""In the run whose FSDP is hollowed out."""
+"""Applied in the reference run, where FSDP's API works but shards nothing."""

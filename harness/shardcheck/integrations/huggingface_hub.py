@@ -40,7 +40,7 @@ register(
 @in_script("huggingface_hub.constants")
 def _download_through_python(constants: Any, _rank: ScriptRank) -> None:
     # The Xet downloader writes from Rust, past the file overlay.
-    override(constants, "HF_HUB_DISABLE_XET", True)
+    override(constants, "HF_HUB_DISABLE_XET", True, is_new=True)
 
 
 @in_script("huggingface_hub.hf_api")

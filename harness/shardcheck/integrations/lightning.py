@@ -12,12 +12,11 @@ register(Library("lightning_fabric", is_framework=True))
 
 @on_fake_cuda("lightning.fabric.accelerators.cuda", "lightning_fabric.accelerators.cuda")
 def _accept_the_cpu(cuda: Any, place: FakeCuda) -> None:
+    """Fabric is a library, so it sees the real `torch.cuda` and would find no GPU."""
     import torch.distributed as dist
 
-    def devices(indices: list[int]) -> list[Any]:
-        return [place(index) for index in indices]
-
-    override(cuda, "num_cuda_devices", dist.get_world_size)
-    override(cuda.CUDAAccelerator, "get_parallel_devices", staticmethod(devices))
-    override(cuda.CUDAAccelerator, "setup_device", returning(None))
-    override(cuda.CUDAAccelerator, "teardown", returning(None))
+    parallel_devices = staticmethod(lambda devices: [place(index) for index in devices])
+    override(cuda, "num_cuda_devices", dist.get_world_size, is_new=True)
+    override(cuda.CUDAAccelerator, "get_parallel_devices", parallel_devices, is_new=True)
+    override(cuda.CUDAAccelerator, "setup_device", returning(None), is_new=True)
+    override(cuda.CUDAAccelerator, "teardown", returning(None), is_new=True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardcheck.data.libraries import Library, register
-from shardcheck.integrations.hooks import FakeCuda, ScriptRank, in_script, on_fake_cuda
+from shardcheck.integrations import hooks
 from shardcheck.patching import converting, override, patch, patch_everywhere, returning
 
 register(
@@ -20,19 +20,16 @@ register(
 )
 
 
-def allow_gpu_precisions(training_args: Any) -> None:
+@hooks.on_fake_cuda("transformers.training_args")
+def _allow_gpu_precisions(training_args: Any, _place: hooks.FakeCuda) -> None:
     """Trainer refuses `bf16=True` and `tf32=True` unless it finds a GPU that has them."""
     for name in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
-        override(training_args, name, returning(True))
+        override(training_args, name, returning(True), is_new=True)
 
 
-@on_fake_cuda("transformers.training_args")
-def _pose_as_a_recent_gpu(training_args: Any, _place: FakeCuda) -> None:
-    allow_gpu_precisions(training_args)
-
-
-@on_fake_cuda("transformers.modeling_utils")
-def _load_onto_the_cpu(modeling: Any, place: FakeCuda) -> None:
+@hooks.on_fake_cuda("transformers.modeling_utils")
+@hooks.on_shared_gpus("transformers.modeling_utils")
+def _load_onto_a_real_device(modeling: Any, place: hooks.FakeCuda) -> None:
     def device_map(devices: Any) -> Any:
         is_automatic = devices in ("auto", "balanced", "balanced_low_0", "sequential")
         return place.mapping("cuda" if is_automatic else devices)
@@ -40,11 +37,11 @@ def _load_onto_the_cpu(modeling: Any, place: FakeCuda) -> None:
     patch(modeling.PreTrainedModel, "from_pretrained", converting(-1, "device_map", device_map))
 
 
-@in_script("transformers.utils.hub")
-def _push_nothing(hub: Any, _rank: ScriptRank) -> None:
-    override(hub.PushToHubMixin, "push_to_hub", returning(None))
+@hooks.in_script("transformers.utils.hub")
+def _push_nothing(hub: Any, _rank: hooks.ScriptRank) -> None:
+    override(hub.PushToHubMixin, "push_to_hub", returning(None), is_new=True)
 
 
-@in_script("transformers.integrations.integration_utils")
-def _find_no_trackers(integrations: Any, _rank: ScriptRank) -> None:
+@hooks.in_script("transformers.integrations.integration_utils")
+def _find_no_trackers(integrations: Any, _rank: hooks.ScriptRank) -> None:
     patch_everywhere(integrations, "get_reporting_integration_callbacks", lambda *_, **__: [])

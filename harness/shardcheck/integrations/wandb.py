@@ -19,4 +19,4 @@ def _disable(wandb: Any, _rank: ScriptRank) -> None:
     # Where wandb is not installed, the module is the `wandb` folder of earlier logs.
     if hasattr(wandb, "init"):
         patch(wandb, "init", init)
-        override(wandb, "login", returning(True))
+        override(wandb, "login", returning(True), is_new=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardcheck.fake_cuda.devices import wrap_gpu_indices
-from shardcheck.integrations.hooks import in_reference
+from shardcheck.integrations.hooks import in_reference, on_shared_gpus
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
@@ -69,6 +69,6 @@ def adapt_fsdp_to(placement: Placement) -> None:
         enable_fsdp_on_cpu()
     set_ranks_per_node(placement.ranks_per_node)
     if placement.shares_gpus:
-        wrap_gpu_indices(len(placement.gpus))
+        on_shared_gpus.apply(wrap_gpu_indices(len(placement.gpus)))
     if placement.backend == "gloo":
         divide_after_summing()
