@@ -1,1 +1,1 @@
-"""Lets code that was written for CUDA run on a CPU."""
+"""Lets code that was written for CUDA run on a CPU, or on fewer GPUs than it expects."""

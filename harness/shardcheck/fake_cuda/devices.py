@@ -1,7 +1,7 @@
 """Moves what a program places on a GPU that does not exist: to the CPU, or to a shared GPU.
 
-The functions themselves are patched. A `TorchFunctionMode` would be off in other threads and
-during the recomputation of a checkpoint.
+torch's functions are monkey-patched one by one. A `TorchFunctionMode` would not do, because it is
+inactive in other threads and during the recomputation of activation checkpointing.
 """
 
 import re
@@ -16,23 +16,23 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.jit import _builtins
 from torch.utils import _device
 
-from shardcheck.patching import (
-    Function,
-    converting,
-    patch,
-    patch_everywhere,
-)
+from shardcheck.patching import Function, converting, patch, patch_everywhere, returning
 
 _CUDA_NAME = re.compile(r"cuda(:\d+)?")
 _OTHER_FACTORIES = (
     *("empty_like", "full_like", "ones_like", "zeros_like"),
     *("normal", "rand_like", "randint_like", "randn_like"),
 )
+"""Functions that take `device=`, and that torch's own `_device_constructors` leaves out."""
 _TENSOR_FACTORIES = ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
 
 
 class DeviceMap:
-    """Converts a device, given in any of torch's ways. It calls `on_use` when that changes one."""
+    """Maps every CUDA device to `device`, and calls `on_use` each time that it does so.
+
+    A CUDA device may be given as a string, an index or a `torch.device`. Any other value is
+    returned as it is.
+    """
 
     def __init__(self, device: torch.device, on_use: Callable[[], None]) -> None:
         self.device, self.on_use = device, on_use
@@ -43,7 +43,8 @@ class DeviceMap:
         self.on_use()
         return self.device
 
-    def kind(self, device_type: Any) -> Any:
+    def device_type(self, device_type: Any) -> Any:
+        """Converts a `device_type` argument, which must stay a string."""
         return self(device_type).type if _is_cuda(device_type) else device_type
 
     def mapping(self, devices: Any) -> Any:
@@ -54,6 +55,8 @@ class DeviceMap:
 
 
 class _SharedGpus(DeviceMap):
+    """Maps GPU N to GPU N modulo `count`."""
+
     def __init__(self, count: int) -> None:
         super().__init__(torch.device("cuda"), on_use=lambda: None)
         self._count = count
@@ -70,8 +73,8 @@ class _SharedGpus(DeviceMap):
         return self(devices) if isinstance(devices, int) else super().mapping(devices)
 
 
-def place_on(place: DeviceMap) -> None:
-    """For a rank that has no GPU."""
+def move_to_cpu(place: DeviceMap) -> None:
+    """For a rank that has no GPU: whatever is sent to a CUDA device goes to `place.device`."""
 
     def cuda(_real: Function, tensor: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
         return tensor.to(place("cuda"))
@@ -79,37 +82,60 @@ def place_on(place: DeviceMap) -> None:
     _convert_device_arguments(place)
     patch(Tensor, "cuda", cuda)
     patch(torch.cuda, "set_device", lambda _real, device: place.on_use())
-    _patch_distributed(place)
+    patch(DeviceMesh, "__init__", converting(1, "device_type", place.device_type))
+    without_device_ids = converting(2, "device_ids", returning(None))
+    patch(nn.parallel.DistributedDataParallel, "__init__", without_device_ids)
+    patch(dist, "barrier", without_device_ids)
+    # NCCL accepts an output in which the ranks' tensors are stacked or concatenated, and gloo only
+    # the latter. Flattened, the two are the same.
+    for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
+        patch(dist, name, converting(0, "output_tensor", _flat))
+        patch(dist, name, converting(1, "input_tensor", _flat))
 
 
 def wrap_gpu_indices(count: int) -> DeviceMap:
     """For ranks that share `count` GPUs: `cuda:N` becomes GPU N modulo `count`.
 
-    Each rank keeps its own LOCAL_RANK, and programs use that as the index of its GPU.
+    Each rank keeps its own LOCAL_RANK, which programs use as the index of the rank's GPU. Returns
+    the map, for the integrations whose libraries pass a device straight to native code.
     """
     place = _SharedGpus(count)
 
     def get_index(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return place(original(*args, **kwargs))
 
-    def each(ids: Any) -> Any:
+    def convert_ids(ids: Any) -> Any:
         return ids and [place(device) for device in ids]
 
     _convert_device_arguments(place)
     patch(Tensor, "cuda", converting(1, "device", place))
-    # The functions of `torch.cuda` and `torch.accelerator`, and DDP, read a device through these.
-    modules = torch._utils, torch.cuda._utils, torch.accelerator._utils
-    for module in modules:
+    # DDP, `torch.cuda` and `torch.accelerator` parse device arguments with `_get_device_index`.
+    for module in (torch._utils, torch.cuda._utils, torch.accelerator._utils):
         patch_everywhere(module, "_get_device_index", get_index)
     patch(torch.cuda, "get_rng_state", converting(0, "device", place))
     patch(torch.cuda, "set_rng_state", converting(1, "device", place))
-    patch(dist, "barrier", converting(2, "device_ids", each))
+    patch(dist, "barrier", converting(2, "device_ids", convert_ids))
     return place
 
 
 def _convert_device_arguments(place: DeviceMap) -> None:
-    _patch_factories(place)
-    # This restores a storage to its `map_location`, or else to where it was saved from.
+    """Passes the device arguments of torch's functions through `place`."""
+
+    def convert_keyword(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = place(kwargs["device"])
+        if place.device.type == "cpu":
+            kwargs.pop("pin_memory", None)
+        return function(*args, **kwargs)
+
+    constructors = (function.__name__ for function in _device._device_constructors())
+    for name in {*_OTHER_FACTORIES, *constructors} & vars(torch).keys():
+        patch_factory(name, convert_keyword)
+    for name in _TENSOR_FACTORIES:
+        patch(Tensor, name, convert_keyword)
+    patch(_device.DeviceContext, "__init__", converting(1, "device", place))
+    patch(torch, "set_default_device", converting(0, "device", place))
+    # `torch.load` calls this with its `map_location`, or else with the device that was saved from.
     patch(torch.serialization, "default_restore_location", converting(1, "location", place.mapping))
     patch(Tensor, "to", converting(1, "device", place))
     patch(torch._C._nn, "_parse_to", converting(0, "device", place))
@@ -124,43 +150,14 @@ def _is_cuda(device: object) -> bool:
 
 
 def patch_factory(name: str, wrapper: Function) -> None:
-    """Patches `torch.<name>`, which TorchScript and `with torch.device(...)` must still know."""
-    # Both of these cached tables must be made from the real functions.
+    """Patches `torch.<name>` so that TorchScript and `with torch.device(...)` still work on it."""
+    # Each of those two recognises a factory by identity, in a table that is built on first use.
+    # Build both tables now, from the real functions, and then add the wrapper to TorchScript's.
     _device._device_constructors()
     operator = _builtins._find_builtin(getattr(torch, name))
     patch(torch, name, wrapper)
     if operator:
         _builtins._register_builtin(getattr(torch, name), operator)
-
-
-def _patch_factories(place: DeviceMap) -> None:
-    def by_keyword(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if "device" in kwargs:
-            kwargs["device"] = place(kwargs["device"])
-        if place.device.type == "cpu":
-            kwargs.pop("pin_memory", None)
-        return function(*args, **kwargs)
-
-    constructors = (function.__name__ for function in _device._device_constructors())
-    for name in {*_OTHER_FACTORIES, *constructors} & vars(torch).keys():
-        patch_factory(name, by_keyword)
-    for name in _TENSOR_FACTORIES:
-        patch(Tensor, name, by_keyword)
-    patch(_device.DeviceContext, "__init__", converting(1, "device", place))
-    patch(torch, "set_default_device", converting(0, "device", place))
-
-
-def _patch_distributed(place: DeviceMap) -> None:
-    def no_ids(ids: Any) -> None:
-        return None
-
-    patch(DeviceMesh, "__init__", converting(1, "device_type", place.kind))
-    patch(nn.parallel.DistributedDataParallel, "__init__", converting(2, "device_ids", no_ids))
-    patch(dist, "barrier", converting(2, "device_ids", no_ids))
-    # NCCL takes the ranks' tensors stacked or concatenated, and gloo only concatenated.
-    for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
-        patch(dist, name, converting(0, "output_tensor", _flat))
-        patch(dist, name, converting(1, "input_tensor", _flat))
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Lets a script that was written for CUDA run in a rank that has only a CPU.
 
-Only the user's code is told that there are GPUs: torch itself would crash on the news.
+Only the user's code sees the imitation of `torch.cuda`. torch and other libraries still see the
+real module, because they would go on to call CUDA kernels if `is_available()` were true.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from shardcheck.fake_cuda.devices import DeviceMap, place_on
+from shardcheck.fake_cuda.devices import DeviceMap, move_to_cpu
 from shardcheck.patching import Function, converting, override, patch, returning
 from shardcheck.patching.user_code import runs_users_code
 from shardcheck.patching.user_only import show_to_users, stand_in
@@ -30,42 +31,45 @@ _NO_EFFECT = (
     *("set_device_idx", "set_device_index", "set_per_process_memory_fraction", "set_stream"),
     "synchronize",
 )
-_MEMORY_COUNTERS = [
-    f"{peak}memory_{kind}" for peak in ("", "max_") for kind in ("allocated", "cached", "reserved")
-]
+"""Functions of `torch.cuda` and `torch.accelerator` that have nothing to do on a CPU."""
+_MEMORY_COUNTERS = ("memory_allocated", "memory_cached", "memory_reserved")
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long")
 
 
 def imitate_cuda(place: DeviceMap) -> None:
-    place_on(place)
-    runtime = _runtime()
-    show_to_users(torch.cuda, runtime | _cuda_only(), place.on_use)
+    """Shows the user's code one GPU for each rank. This cannot be undone in this process."""
+    move_to_cpu(place)
+    common = _common_attributes()
+    show_to_users(torch.cuda, common | _cuda_attributes(), place.on_use)
     current = {
         "current_accelerator": returning(torch.device("cuda")),
         "device_index": returning(contextlib.nullcontext()),
     }
-    show_to_users(torch.accelerator, runtime | current, place.on_use)
+    show_to_users(torch.accelerator, common | current, place.on_use)
     show_to_users(torch.cuda.nccl, {"version": returning((2, 28, 0))}, place.on_use)
-    show_to_users(torch.cuda.nvtx, _markers(), place.on_use)
+    show_to_users(torch.cuda.nvtx, _nvtx_attributes(), place.on_use)
     show_to_users(torch.version, {"cuda": "12.8"}, place.on_use)
     show_to_users(dist, {"is_nccl_available": returning(True)}, place.on_use)
     show_to_users(torch, _device_classes(place), lambda: None)
     override(Tensor, "is_cuda", property(_is_cuda_to_users))
     patch(Tensor, "record_stream", returning(None))
     _patch_mixed_precision(place)
-    _patch_kernels()
+    patch(torch.nn.attention, "sdpa_kernel", converting(0, "backends", _with_math_backend))
+    # `fork_rng` would save and restore the RNG state of each GPU that it is given.
+    patch(torch.random, "fork_rng", converting(0, "devices", returning([])))
 
 
 def _is_cuda_to_users(tensor: Tensor) -> bool:
     return tensor.is_cpu and runs_users_code(sys._getframe(1))
 
 
-def _runtime() -> dict[str, Any]:
+def _common_attributes() -> dict[str, Any]:
     """What `torch.cuda` and `torch.accelerator` have in common."""
     rank = returning(dist.get_rank())
     return {
         **dict.fromkeys(_NO_EFFECT, returning(None)),
         **dict.fromkeys(_MEMORY_COUNTERS, returning(0)),
+        **{f"max_{counter}": returning(0) for counter in _MEMORY_COUNTERS},
         **dict.fromkeys(("current_device", "current_device_idx", "current_device_index"), rank),
         **dict.fromkeys(("current_stream", "default_stream"), returning(_Stream())),
         "is_available": returning(True),
@@ -74,7 +78,7 @@ def _runtime() -> dict[str, Any]:
     }
 
 
-def _cuda_only() -> dict[str, Any]:
+def _cuda_attributes() -> dict[str, Any]:
     memory = psutil.virtual_memory().total
     major, minor = _CAPABILITY
     properties = SimpleNamespace(
@@ -93,7 +97,7 @@ def _cuda_only() -> dict[str, Any]:
         "initial_seed": torch.initial_seed,
         "utilization": returning(0),
         "memory_summary": returning(""),
-        # Dropout draws from the CPU's generator here, so that is the state worth keeping.
+        # Dropout draws from the CPU's generator here, so that is the RNG state to save and restore.
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
         "get_rng_state_all": lambda: [torch.get_rng_state()],
@@ -101,13 +105,14 @@ def _cuda_only() -> dict[str, Any]:
     }
 
 
-def _markers() -> dict[str, Any]:
+def _nvtx_attributes() -> dict[str, Any]:
+    # Unlike `nullcontext`, this also works as a decorator, as `nvtx.range` does.
     quiet = contextlib.contextmanager(lambda *_, **__: iter([None]))
     return {"range": quiet, **dict.fromkeys(("mark", "range_pop", "range_push"), returning(None))}
 
 
 class _Stream(contextlib.nullcontext[None]):
-    """The CPU does its work in order, so there is never anything to wait for."""
+    """Stands in for `torch.cuda.Stream`. The CPU works in order, so nothing needs waiting for."""
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         super().__init__()
@@ -122,6 +127,8 @@ class _Stream(contextlib.nullcontext[None]):
 
 
 class _Event:
+    """Stands in for `torch.cuda.Event`, and measures wall time."""
+
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         self.record()
 
@@ -136,15 +143,18 @@ class _Event:
 
 
 def _device_classes(place: DeviceMap) -> dict[str, type]:
-    device, generator = torch.device, torch.Generator
+    """Versions of `torch.device` and `torch.Generator` that give the CPU when asked for CUDA."""
+    real_device, real_generator = torch.device, torch.Generator
 
     def make_device(type: Any, index: Any = None) -> Any:
         placed = place(type)
-        return device(placed) if placed is not type or index is None else device(type, index)
+        if placed is type and index is not None:
+            return real_device(type, index)
+        return real_device(placed)
 
     return {
-        "device": stand_in(device, make_device),
-        "Generator": stand_in(generator, lambda device="cpu": generator(place(device))),
+        "device": stand_in(real_device, make_device),
+        "Generator": stand_in(real_generator, lambda device="cpu": real_generator(place(device))),
     }
 
 
@@ -152,15 +162,16 @@ def _patch_mixed_precision(place: DeviceMap) -> None:
     def autocast(
         init: Function, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        # Libraries switch CUDA's autocast off in passing, which is no sign of a CUDA script.
+        # Libraries enter `autocast("cuda", enabled=False)` on any device. That must not call
+        # `place.on_use`, which makes the report say that the script asks for CUDA.
         is_on = kwargs.get("enabled", args[0] if args else True)
         if device_type == "cuda":
-            device_type = place.kind(device_type) if is_on else place.device.type
+            device_type = place.device_type(device_type) if is_on else place.device.type
             dtype = dtype or torch.float16
         init(self, device_type, dtype, *args, **kwargs)
 
     def scaler(init: Function, self: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
-        init(self, place.kind(device), *args, **kwargs)
+        init(self, place.device_type(device), *args, **kwargs)
 
     patch(torch.autocast, "__init__", autocast)
     patch(torch.amp.GradScaler, "__init__", scaler)
@@ -169,7 +180,7 @@ def _patch_mixed_precision(place: DeviceMap) -> None:
 
 
 def _in_float32_under_autocast(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """CUDA's autocast runs norms in fp32. The CPU's leaves them, and they refuse mixed types."""
+    """CUDA's autocast runs norms in fp32. The CPU's does not, and a norm refuses mixed dtypes."""
     if not torch.is_autocast_enabled("cpu"):
         return function(*args, **kwargs)
 
@@ -179,10 +190,7 @@ def _in_float32_under_autocast(function: Function, *args: Any, **kwargs: Any) ->
     return function(*map(upcast, args), **{key: upcast(value) for key, value in kwargs.items()})
 
 
-def _patch_kernels() -> None:
-    def with_math(backends: Any) -> list[SDPBackend]:
-        listed = backends if isinstance(backends, list) else [backends]
-        return [*dict.fromkeys([*listed, SDPBackend.MATH])]
-
-    patch(torch.nn.attention, "sdpa_kernel", converting(0, "backends", with_math))
-    patch(torch.random, "fork_rng", converting(0, "devices", returning([])))
+def _with_math_backend(backends: Any) -> list[SDPBackend]:
+    """A script may allow only attention backends that the CPU lacks, so add a fallback."""
+    listed = backends if isinstance(backends, list) else [backends]
+    return list(dict.fromkeys([*listed, SDPBackend.MATH]))

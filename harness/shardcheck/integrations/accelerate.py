@@ -1,8 +1,7 @@
-"""accelerate. Without a GPU it silently drops FSDP, and runs DDP or unsynchronised copies."""
+"""accelerate, which without a GPU silently drops FSDP and runs DDP or unsynchronised copies."""
 
 import functools
 import os
-import sys
 from typing import Any
 
 from shardcheck.data.libraries import Library, register
@@ -29,11 +28,11 @@ register(
 
 @functools.cache
 def enable_accelerate_on_cpu() -> None:
-    """Makes accelerate and Trainer use real FSDP, in a rank whose process group exists."""
+    """Makes accelerate and Trainer use real FSDP on the CPU. The process group must exist."""
     import accelerate
 
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    # Without FSDP, DDP would be given the index of a GPU.
+    # When a script does not use FSDP, accelerate would pass the index of a GPU to DDP.
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
     backend = "gloo", accelerate.DistributedType.MULTI_GPU
     patch(accelerate.PartialState, "_prepare_backend", returning(backend))
@@ -48,7 +47,7 @@ def _allow_bf16(training_args: Any) -> None:
 
 
 def _init_with_autocast(init: Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
-    """On the CPU fp16 gets no autocast, so a model would crash on types that a GPU reconciles."""
+    """accelerate turns autocast off for fp16 on the CPU, so a model would crash on mixed dtypes."""
     import torch
 
     init(accelerator, *args, **kwargs)
@@ -58,14 +57,15 @@ def _init_with_autocast(init: Function, accelerator: Any, /, *args: Any, **kwarg
 
 
 def init_plugin_on_cpu(post_init: Function, plugin: Any) -> None:
-    """Makes the FSDP plugin accept `sync_module_states`, and leave CUDA alone."""
+    """Makes the FSDP plugin accept `sync_module_states` on the CPU, and not initialise CUDA."""
     import torch
 
     try:
         with temporarily(torch.cuda, "current_device", returning("cpu")):
             post_init(plugin)
     except RuntimeError:
-        # The plugin's last step, once it has read every setting, is to look for a GPU.
+        # With `sync_module_states` the plugin raises if it finds no GPU. By then it has read every
+        # setting, so the error is safe to ignore.
         if not plugin.sync_module_states:
             raise
     if plugin.sync_module_states:
@@ -92,7 +92,11 @@ def _find_no_trackers(tracking: Any, _rank: ScriptRank) -> None:
 
 @in_reference("accelerate.utils.fsdp_utils")
 def _load_without_meshes(fsdp_utils: Any, _: None) -> None:
-    """Before 1.16, accelerate reads a mesh off every tensor into which it loads rank 0's."""
+    """accelerate 1.15 takes every parameter for a DTensor when it broadcasts rank 0's state dict.
+
+    The reference's parameters are plain tensors, which have no `device_mesh`.
+    """
+    import accelerate
     import torch
 
     def load(_original: Function, accelerator: Any, model: Any, whole: Any, **_: Any) -> Any:
@@ -105,5 +109,5 @@ def _load_without_meshes(fsdp_utils: Any, _: None) -> None:
         model.load_state_dict(loaded, assign=True)
         return model
 
-    if sys.modules["accelerate"].__version__.startswith("1.15."):
+    if accelerate.__version__.startswith("1.15."):
         patch(fsdp_utils, "fsdp2_load_full_state_dict", load)

@@ -1,4 +1,4 @@
-"""Hugging Face datasets. Its cache lies beside the Hub's, in `huggingface_hub.py`."""
+"""Hugging Face datasets. `huggingface_hub.py` lists the folder of its cache."""
 
 from shardcheck.data.libraries import Library, register
 

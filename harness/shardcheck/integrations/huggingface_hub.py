@@ -11,6 +11,7 @@ _HUB_CHANGES = (
     *("batch_", "copy_", "create_", "delete_", "duplicate_", "merge_", "move_"),
     *("permanently_", "preupload_", "super_squash_", "sync_", "update_", "upload_"),
 )
+"""The prefixes of the methods of `HfApi` that change something on the Hub."""
 
 
 def _cache_folders() -> list[str]:
@@ -39,7 +40,7 @@ register(
 
 @in_script("huggingface_hub.constants")
 def _download_through_python(constants: Any, _rank: ScriptRank) -> None:
-    # The Xet downloader writes from Rust, past the file overlay.
+    # The Xet downloader writes files from Rust, which would bypass the file overlay.
     override(constants, "HF_HUB_DISABLE_XET", True, is_new=True)
 
 
@@ -59,10 +60,11 @@ def _change_nothing_on_the_hub(hf_api: Any, _rank: ScriptRank) -> None:
         future.set_result(result)
         return future
 
-    bound_before = {}
+    # The module's functions are methods of `hf_api.api` that were bound before the patch.
+    rebound = {}
     for name in list(vars(hf_api.HfApi)):
         if name.startswith(_HUB_CHANGES):
             patch(hf_api.HfApi, name, skip)
-            if hasattr(hf_api, name):  # The module's functions are bound methods of `hf_api.api`.
-                bound_before[hf_api, name] = getattr(hf_api.api, name)
-    override_everywhere(bound_before)
+            if hasattr(hf_api, name):
+                rebound[hf_api, name] = getattr(hf_api.api, name)
+    override_everywhere(rebound)

@@ -1,4 +1,4 @@
-"""Lightning Fabric, under both of its names."""
+"""Lightning Fabric, which is packaged both as `lightning.fabric` and as `lightning_fabric`."""
 
 from typing import Any
 

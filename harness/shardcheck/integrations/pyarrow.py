@@ -1,4 +1,4 @@
-"""Arrow, through whose memory maps `datasets` reads back what it has written."""
+"""Arrow, which opens files from C++. `datasets` memory-maps the Arrow files that it writes."""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ def _redirect_files(tokenizers: Any, rank: ScriptRank) -> None:
 
 
 def _save_vocabulary(save: Function, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
-    """The library chooses the files' names, so they are saved elsewhere and then moved."""
+    """The model chooses the file names, so it saves to a temporary folder and Python moves them."""
     with tempfile.TemporaryDirectory() as elsewhere:
         files = [Path(file) for file in save(model, elsewhere, *args, **kwargs)]
         return [str(file.replace(Path(folder, file.name))) for file in files]

@@ -1,4 +1,7 @@
-"""torch, and the two libraries that it always imports. Its other patches are with each feature."""
+"""torch's native file access, and two libraries that torch always imports.
+
+Every other patch of torch is kept with the feature that needs it.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""TRL, which needs no patch. It is not preloaded, but what it is built on is."""
+"""TRL, which needs no patch. The libraries under TRL are preloaded, and TRL itself is not."""
 
 from shardcheck.data.libraries import Library, register
 

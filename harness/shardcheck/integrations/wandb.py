@@ -16,7 +16,7 @@ def _disable(wandb: Any, _rank: ScriptRank) -> None:
         os.environ["WANDB_MODE"] = "disabled"
         return original(*args, **kwargs | {"mode": "disabled"})
 
-    # Where wandb is not installed, the module is the `wandb` folder of earlier logs.
+    # If wandb is not installed, `import wandb` can still find a `wandb` folder of old logs.
     if hasattr(wandb, "init"):
         patch(wandb, "init", init)
         override(wandb, "login", returning(True), is_new=True)

@@ -1,4 +1,4 @@
-"""What the engine runs, and the ways in which a rank can run it."""
+"""A `Program` is the training code under check. `Run` sets a rank up and runs a program in it."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,7 +24,7 @@ from shardcheck.record.recorder import Recorder
 class Program(Protocol):
     @property
     def probes(self) -> tuple[type[Probe], ...]:
-        """Those that its FSDP run needs, beyond the usual ones."""
+        """The probes that this program's FSDP run needs in addition to `IN_FSDP_RUN`."""
 
     def run(self, recorder: Recorder) -> None:
         """Train on one rank, whose default process group exists."""
@@ -32,12 +32,17 @@ class Program(Protocol):
 
 @dataclass(frozen=True)
 class Run:
-    """A task for `run_ranks`. Of two runs side by side, the second follows the first."""
+    """A task for `run_ranks`.
+
+    When two runs go side by side, each rank of the second follows the same rank of the first in
+    lock step. The first is the FSDP run, or in some experiments another plain run.
+    """
 
     program: Program
     plain: bool = False
-    """FSDP is hollowed out."""
+    """Whether this is a reference run, in which FSDP's API works but shards nothing."""
     in_train_mode: bool = False
+    """Whether to act as if the program called `model.train()` before each training pass."""
 
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
@@ -64,7 +69,7 @@ class Run:
 
 
 def adapt_fsdp_to(placement: Placement) -> None:
-    """See [Note: The order of patches]."""
+    """Makes FSDP work on this rank's device and backend. See [Note: The order of patches]."""
     if not placement.gpus:
         enable_fsdp_on_cpu()
     set_ranks_per_node(placement.ranks_per_node)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,46 +12,44 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardcheck.errors import BadInput, Refuse
+from shardcheck.errors import BadInput
+from shardcheck.launch.device import device
+from shardcheck.launch.rank import Rank
 from shardcheck.patching import Function, patch
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _TRAINING_COPIES = 4  # weights, gradients and Adam's two moments
-_WORTH_COUNTING = 1 << 16
+_MIN_COUNTED_ELEMENTS = 1 << 16
 _GIB = 1 << 30
 
 
-@dataclass(frozen=True)
 class SizeLimit:
-    """Both runs are alive at once, and each rank of the reference holds a whole model."""
+    """Ends the check, with `fix` as the advice, if the two runs would not fit in memory."""
 
-    memory: int
-    models: float
-    """How many whole models must fit in `memory`."""
-    fix: str
-    refuse: Refuse
+    def __init__(self, rank: Rank, fix: str) -> None:
+        self._rank, self._fix, self._memory = rank, fix, _total_memory()
 
     def require(self, what: str, weights: int) -> None:
         """`weights` is the size of the model's parameters, in bytes."""
-        needed = weights * self.models * _TRAINING_COPIES
-        if needed <= self.memory:
-            return
-        error = BadInput(
-            f"{what} is too large for this machine: to train it with and without FSDP takes "
-            f"about {needed / _GIB:,.0f} GiB, and there are {self.memory / _GIB:,.0f} GiB.",
-            self.fix,
-        )
-        self.refuse(error)
+        # Both runs are alive at once. Each rank of the reference holds an unsharded model, and the
+        # shards of the FSDP run add up to one more.
+        needed = weights * (self._rank.world_size + 1) * _TRAINING_COPIES
+        if needed > self._memory:
+            cause = (
+                f"{what} is too large for this machine: to train it with and without FSDP takes "
+                f"about {needed / _GIB:,.0f} GiB, and there are {self._memory / _GIB:,.0f} GiB."
+            )
+            self._rank.end(BadInput(cause, self._fix))
 
 
-def size_limit(device: torch.device, world_size: int, fix: str, refuse: Refuse) -> SizeLimit:
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-        return SizeLimit(memory * torch.cuda.device_count(), world_size + 1, fix, refuse)
+def _total_memory() -> int:
+    """The bytes of all visible GPUs, or on the CPU those of the machine or its container."""
+    if device().type == "cuda":
+        return torch.cuda.get_device_properties(device()).total_memory * torch.cuda.device_count()
     memory = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         memory = min(memory, int(_CONTAINER_LIMIT.read_text()))
-    return SizeLimit(memory, world_size + 1, fix, refuse)
+    return memory
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -60,12 +57,13 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def guard_new_models(limit: SizeLimit) -> None:
-    """Watches the models that a program builds itself, layer by layer or on the meta device."""
+    """Applies `limit` to the models that a program builds, layer by layer or on the meta device."""
     alive, signature_of = WeakIdKeyDictionary(), functools.cache(inspect.signature)
 
     def count(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
-        # Shards, flat parameters and views are FSDP's copies of what has been counted.
-        if type(parameter) is not nn.Parameter or parameter.numel() < _WORTH_COUNTING:
+        # Skip DTensor shards, FlatParameters and views into them: FSDP makes those from parameters
+        # that have been counted already.
+        if type(parameter) is not nn.Parameter or parameter.numel() < _MIN_COUNTED_ELEMENTS:
             return
         if not parameter.is_meta and parameter.nbytes == parameter.untyped_storage().nbytes():
             alive[parameter] = parameter.nbytes
@@ -76,7 +74,8 @@ def guard_new_models(limit: SizeLimit) -> None:
         return real(module, **kwargs)
 
     def make_matrix(real: Function, /, *args: Any, **kwargs: Any) -> Any:
-        # One of these can exhaust the memory before it is registered.
+        # A single weight matrix can exhaust the memory before `count` sees it. The first two
+        # arguments of both `nn.Linear` and `nn.Embedding` are its dimensions.
         given = signature_of(real).bind(*args, **kwargs).arguments
         _, rows, columns, *_ = given.values()
         if torch.device(given.get("device") or torch.get_default_device()).type != "meta":

@@ -18,19 +18,23 @@ from shardcheck.scenario import Loop
 
 
 def save(loop: Loop, folder: Path) -> None:
-    dcp.save(_state(loop, with_optimizer=loop.index > 0), checkpoint_id=folder)
-    extras = {name: extra.state_dict() for name, extra in _stateful(loop).items()}
+    dcp.save(_state_dict(loop), checkpoint_id=folder)
+    extras = {}
+    for name, extra in loop.extras.items():
+        if hasattr(extra, "load_state_dict"):
+            extras[name] = extra.state_dict()
     torch.save(extras, _extras_file(folder))
 
 
 def load(loop: Loop, folder: Path) -> None:
-    state = _state(loop, with_optimizer=loop.index > 0)
+    state = _state_dict(loop)
     if "optimizer" in state:
-        # Asking made up state for every parameter, also for those that have never had any.
+        # `get_optimizer_state_dict` takes a dummy step, which creates state for parameters that had
+        # none. Keep only the FQNs that are in the checkpoint, or `dcp.load` would miss the others.
         saved = dcp.FileSystemReader(folder).read_metadata().planner_data.values()
         trained = {path[2] for path in saved if path[:2] == ("optimizer", "state")}
-        made_up = state["optimizer"]["state"]
-        state["optimizer"]["state"] = {name: made_up[name] for name in made_up if name in trained}
+        by_fqn = state["optimizer"]["state"]
+        state["optimizer"]["state"] = {fqn: by_fqn[fqn] for fqn in by_fqn if fqn in trained}
     dcp.load(state, checkpoint_id=folder)
     set_model_state_dict(loop.model, state["model"])
     if "optimizer" in state:
@@ -40,21 +44,17 @@ def load(loop: Loop, folder: Path) -> None:
         loop.extras[name].load_state_dict(extra)
 
 
-def _state(loop: Loop, with_optimizer: bool) -> dict[str, Any]:
+def _state_dict(loop: Loop) -> dict[str, Any]:
     state: dict[str, Any] = {"model": get_model_state_dict(loop.model)}
-    # Reading a fresh optimizer's state makes it take a step.
-    if with_optimizer:
+    # Before the first step there is no optimizer state, and asking for it would take a dummy step.
+    if loop.index > 0:
         state["optimizer"] = get_optimizer_state_dict(loop.model, _optimizer(loop))
     return state
 
 
 def _optimizer(loop: Loop) -> Any:
-    """accelerate wraps the real one."""
+    """The torch optimizer, which accelerate wraps in an `AcceleratedOptimizer`."""
     return getattr(loop.optimizer, "optimizer", loop.optimizer)
-
-
-def _stateful(loop: Loop) -> dict[str, Any]:
-    return {name: extra for name, extra in loop.extras.items() if hasattr(extra, "load_state_dict")}
 
 
 def _extras_file(folder: Path) -> Path:

@@ -1,9 +1,8 @@
-"""The training loop that we supply for a `Scenario`."""
+"""The training loop that shardcheck supplies for a `Scenario`."""
 
-import contextlib
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ _LEARNING_RATE = 1e-3
 
 
 def batch_generator(rank: int) -> torch.Generator:
+    """The generator from which a rank draws its batches. Every run gives a rank the same one."""
     return torch.Generator().manual_seed(_BATCH_SEED + rank)
 
 
@@ -35,22 +35,21 @@ def build_loop(
     generator: torch.Generator | None = None,
     on_model: Callable[[nn.Module], None] = lambda model: None,
 ) -> Loop:
-    """Build, wrap and equip the model. `on_model` sees it before it is wrapped."""
+    """Builds the model, wraps it and makes its optimizer. `on_model` gets the unwrapped model."""
     if scenario.origin:
         os.environ.update(scenario.origin.environment)
-    with _same_seed_on_all_ranks():
-        model = _require_module("model", scenario.model())
+    model = _build_model(scenario)
     on_model(model)
     if device().type != "cpu" and not any(parameter.is_meta for parameter in model.parameters()):
         model.to(device())
     model, optimizer, extras = _set_up(scenario, model)
     if scenario.schedule:
         extras[SCHEDULER] = scenario.schedule(optimizer)
-    source = generator or batch_generator(rank)
+    generator = generator or batch_generator(rank)
     loop = Loop(
         model,
         optimizer,
-        next_batch=lambda: draw_batch(scenario, source),
+        next_batch=lambda: draw_batch(scenario, generator),
         loss=lambda batch: _scalar_loss(scenario, loop.model, batch),
         extras=extras,
     )
@@ -76,7 +75,19 @@ def _default_step(loop: Loop) -> None:
     loop.optimizer.zero_grad()
 
 
+def _build_model(scenario: Scenario) -> nn.Module:
+    """Builds the model from the same seed on all ranks, then restores this rank's RNG state."""
+    rng_state = RandomState.capture()
+    random.seed(_MODEL_SEED)
+    np.random.seed(_MODEL_SEED)
+    torch.manual_seed(_MODEL_SEED)
+    model = _require_module("model", scenario.model())
+    rng_state.restore()
+    return model
+
+
 def _set_up(scenario: Scenario, model: nn.Module) -> tuple[nn.Module, Any, dict[str, Any]]:
+    """Returns the wrapped model, the optimizer and `Loop.extras`."""
     if scenario.setup:
         parts = scenario.setup(model)
         if not (isinstance(parts, tuple | list) and len(parts) in (2, 3)):
@@ -124,13 +135,3 @@ def _described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     return "None" if value is None else f"a {type(value).__name__}"
-
-
-@contextlib.contextmanager
-def _same_seed_on_all_ranks() -> Iterator[None]:
-    own = RandomState.capture()
-    random.seed(_MODEL_SEED)
-    np.random.seed(_MODEL_SEED)
-    torch.manual_seed(_MODEL_SEED)
-    yield
-    own.restore()

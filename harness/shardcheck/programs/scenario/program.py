@@ -1,20 +1,18 @@
-"""A `Scenario` as a program: whole, on the joined batch, or broken by a checkpoint."""
+"""The programs made from a `Scenario`: all its steps, the first step, and a resume's halves."""
 
-import dataclasses
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from shardcheck.errors import BadInput
-from shardcheck.launch.device import device
 from shardcheck.parallel import batch_numbers
 from shardcheck.programs.scenario import checkpoints
 from shardcheck.programs.scenario.loop import batch_generator, build_loop, draw_batch, take_step
-from shardcheck.programs.size_limit import guard_new_models, size_limit
+from shardcheck.programs.size_limit import SizeLimit, guard_new_models
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.recorder import Recorder
 from shardcheck.record.stopping import StopAfter
@@ -24,12 +22,25 @@ from shardcheck.scenario import Loop, Resume, Scenario
 
 @dataclass(frozen=True)
 class ScenarioProgram:
+    """Trains for all of the scenario's steps."""
+
     scenario: Scenario
     probes = ()
 
     def run(self, recorder: Recorder) -> None:
-        loop = _build(self.scenario, recorder)
-        _train(self.scenario, loop, recorder, self.scenario.steps)
+        self._train(self._build(recorder), recorder, self.scenario.steps)
+
+    def _build(self, recorder: Recorder, generator: torch.Generator | None = None) -> Loop:
+        fix = "build a tiny model of the same shape; `shardcheck memory` takes one at full size."
+        guard_new_models(SizeLimit(recorder.rank, fix))
+        rank = recorder.rank.index
+        return build_loop(self.scenario, rank, generator=generator, on_model=recorder.name_after)
+
+    def _train(self, loop: Loop, recorder: Recorder, until: int) -> None:
+        recorder.watch_model(loop.model)
+        while loop.index < until:
+            take_step(self.scenario, loop)
+            recorder.close_step()
 
 
 @dataclass(frozen=True)
@@ -37,51 +48,62 @@ class FirstStep(ScenarioProgram):
     """One step in eval mode, where dropout and batch statistics cannot tell batches apart."""
 
     joined: bool
+    """Whether every rank trains on the concatenation of all the ranks' batches."""
 
     def run(self, recorder: Recorder) -> None:
-        loop = _build(self.scenario, recorder)
+        loop = self._build(recorder)
         loop.model.eval()
         loop.model.train = lambda mode=True: loop.model
         if self.joined:
             # Ranks that all see the same batch compute what one process would.
-            sources = list(
-                map(batch_generator, sorted(set(batch_numbers(recorder.rank.world_size))))
-            )
+            distinct = sorted(set(batch_numbers(recorder.rank.world_size)))
+            sources = [batch_generator(number) for number in distinct]
             join = self.scenario.joined if callable(self.scenario.joined) else _concatenate
             loop.next_batch = lambda: join([draw_batch(self.scenario, each) for each in sources])
         recorder.stop_policy = StopAfter(1)
-        _train(self.scenario, loop, recorder, self.scenario.steps)
+        self._train(loop, recorder, self.scenario.steps)
 
 
 @dataclass(frozen=True)
 class _Interrupted(ScenarioProgram):
+    """One half of a run that is interrupted by a checkpoint in `folder`."""
+
     resume: Resume
     folder: Path
 
+    def _rng_file(self, recorder: Recorder) -> Path:
+        """Where shardcheck keeps a rank's RNG states, so that the user's `save` need not."""
+        return self.folder.with_name(f"streams-{recorder.rank.index}")
+
 
 class UntilSaved(_Interrupted):
+    """Trains for `resume.after` steps, and saves a checkpoint."""
+
     def run(self, recorder: Recorder) -> None:
         generator = batch_generator(recorder.rank.index)
-        loop = _build(self.scenario, recorder, generator)
-        _train(self.scenario, loop, recorder, self.resume.after or 0)
-        streams = generator.get_state().numpy(), RandomState.capture()
-        _streams_file(self.folder, recorder).write_bytes(pickle.dumps(streams))
+        loop = self._build(recorder, generator)
+        self._train(loop, recorder, self.resume.after or 0)
+        rng_states = generator.get_state().numpy(), RandomState.capture()
+        self._rng_file(recorder).write_bytes(pickle.dumps(rng_states))
         (self.resume.save or checkpoints.save)(loop, self.folder)
 
 
 class Restored(_Interrupted):
+    """Loads the checkpoint into a new model, and trains for the remaining steps."""
+
     def run(self, recorder: Recorder) -> None:
         generator = batch_generator(recorder.rank.index)
-        loop = _build(self.scenario, recorder, generator)
+        loop = self._build(recorder, generator)
         loop.index = self.resume.after or 0
         (self.resume.load or checkpoints.load)(loop, self.folder)
-        batches, random_state = pickle.loads(_streams_file(self.folder, recorder).read_bytes())
-        generator.set_state(torch.from_numpy(batches))
-        random_state.restore()
-        _train(self.scenario, loop, recorder, self.scenario.steps)
+        batch_state, global_state = pickle.loads(self._rng_file(recorder).read_bytes())
+        generator.set_state(torch.from_numpy(batch_state))
+        global_state.restore()
+        self._train(loop, recorder, self.scenario.steps)
 
 
 def resume_of(scenario: Scenario) -> Resume | None:
+    """The scenario's `resume` with its defaults filled in, or None if it asks for no resume."""
     if not scenario.resume:
         return None
     resume = scenario.resume if isinstance(scenario.resume, Resume) else Resume()
@@ -91,24 +113,7 @@ def resume_of(scenario: Scenario) -> Resume | None:
             f"The scenario saves after {after} of its {scenario.steps} steps.",
             "save earlier, so that there is a step left to compare.",
         )
-    return dataclasses.replace(resume, after=after)
-
-
-def _build(scenario: Scenario, recorder: Recorder, source: torch.Generator | None = None) -> Loop:
-    fix = "build a tiny model of the same shape; `shardcheck memory` takes one at full size."
-    guard_new_models(size_limit(device(), recorder.rank.world_size, fix, recorder.rank.end))
-    return build_loop(scenario, recorder.rank.index, generator=source, on_model=recorder.name_after)
-
-
-def _train(scenario: Scenario, loop: Loop, recorder: Recorder, until: int) -> None:
-    recorder.watch_model(loop.model)
-    while loop.index < until:
-        take_step(scenario, loop)
-        recorder.close_step()
-
-
-def _streams_file(folder: Path, recorder: Recorder) -> Path:
-    return folder.with_name(f"streams-{recorder.rank.index}")
+    return replace(resume, after=after)
 
 
 def _concatenate(batches: Sequence[Any]) -> Any:

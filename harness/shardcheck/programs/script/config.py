@@ -19,6 +19,7 @@ from shardcheck.patching import Function, patched
 
 
 def launch_with(config: LaunchConfig, note: Callable[[str], None], refuse: Refuse) -> None:
+    """Sets this rank up as `accelerate launch` would, and passes a Trainer config to Trainer."""
     enter_launch(config)
     if config.kind == "trainer":
         _give_to_trainer(config, note, refuse)
@@ -39,23 +40,25 @@ def launch_with(config: LaunchConfig, note: Callable[[str], None], refuse: Refus
 
 
 def _give_to_trainer(config: LaunchConfig, note: Callable[[str], None], refuse: Refuse) -> None:
-    """The file becomes `fsdp_config`. Trainer adds to it what the script's own `fsdp` asks for."""
+    """Uses the file as the `fsdp_config` of every `TrainingArguments` that the script makes."""
+    # `__post_init__` merges the options in the script's `fsdp` string into `fsdp_config`, and sets
+    # `fsdp` to True. These are the configs that have been through that.
     completed: list[dict[str, Any]] = []
 
     @patched(TrainingArguments, "__post_init__")
     def post_init(original: Function, arguments: Any) -> None:
         if arguments.fsdp is True and arguments.fsdp_config in completed:
-            # A copy of earlier arguments. Only its `fsdp_config` still has what `fsdp` asked for.
+            # This is a copy of earlier arguments. Replacing its `fsdp_config` would lose the
+            # options that were merged in.
             original(arguments)
             return
-        for text in _changes_to(arguments, config):
-            note(text)
+        _note_changes(arguments, config, note)
         arguments.fsdp = arguments.fsdp or True
         arguments.fsdp_config = copy.deepcopy(dict(config.data))
         settings = _settings_with(arguments.fsdp, config, refuse)
         original(arguments)
         completed.append(arguments.fsdp_config)
-        for text in _in_effect(settings, arguments, config.world_size):
+        for text in _describe_settings(settings, arguments, config.world_size):
             note(text)
 
 
@@ -67,19 +70,20 @@ def _settings_with(fsdp: object, config: LaunchConfig, refuse: Refuse) -> Settin
         refuse(BadInput(cause, "change one of the two, or pass fsdp=True and let the file decide."))
 
 
-def _changes_to(arguments: Any, config: LaunchConfig) -> Iterator[str]:
+def _note_changes(arguments: Any, config: LaunchConfig, note: Callable[[str], None]) -> None:
+    """Says how the file changes the `TrainingArguments` that the script wrote."""
     if not arguments.fsdp:
-        yield (
+        note(
             "The script's TrainingArguments leave FSDP off, and --config switched it on. "
             f"A real run needs fsdp=True, or Trainer ignores {config.path}."
         )
     elif arguments.fsdp is not True:
-        yield f"The script's fsdp={arguments.fsdp!r} sets what {config.path} leaves open."
+        note(f"The script's fsdp={arguments.fsdp!r} sets what {config.path} leaves open.")
     if arguments.fsdp_config and arguments.fsdp_config != config.path:
-        yield f"{config.path} replaced the script's own fsdp_config."
+        note(f"{config.path} replaced the script's own fsdp_config.")
 
 
-def _in_effect(settings: Settings, arguments: Any, ranks: int) -> Iterator[str]:
+def _describe_settings(settings: Settings, arguments: Any, ranks: int) -> Iterator[str]:
     if arguments.bf16 or arguments.fp16:
         settings = replace(settings, precision="bf16" if arguments.bf16 else "fp16")
     yield from notes.effective_settings("Trainer", settings)

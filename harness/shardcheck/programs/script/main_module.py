@@ -12,9 +12,11 @@ from shardcheck.programs.script.source import Script
 
 
 def run_as_main(script: Script, arguments: Sequence[str]) -> None:
+    """Does what `python script.py` or `python -m script` would, in this process."""
     sys.argv[:] = [str(script.file) if script.module else script.name, *arguments]
     sys.path.insert(0, str(script.folder))
     _forget_shadowed_modules(script.folder)
+    # Under `-m a.b.c` the whole package `a` counts as the user's code, even if it is installed.
     depth = script.module.count(".") if script.module else 0
     claim_for_user(script.file.parents[depth - 1] if depth else script.file)
     try:
@@ -25,15 +27,16 @@ def run_as_main(script: Script, arguments: Sequence[str]) -> None:
 
 
 def import_as_spawned_child(script: Script) -> None:
-    """Such a child imports the script again, and skips what `if __name__ == "__main__"` guards."""
+    """Imports the script again as a spawned child does, which skips `if __name__ == "__main__"`."""
     _execute(script, "__mp_main__")
 
 
 def _forget_shadowed_modules(folder: Path) -> None:
-    """A project's own `datasets.py` comes before the library that was imported ahead of it."""
+    """Unloads each preloaded library that a module in `folder` shadows, such as `datasets.py`."""
     own = {module.name for module in pkgutil.iter_modules([str(folder)])}
     for package in (own & sys.modules.keys()) - sys.stdlib_module_names - {"__main__"}:
-        if folder not in Path(getattr(sys.modules[package], "__file__", None) or "").parents[:2]:
+        file = Path(getattr(sys.modules[package], "__file__", None) or "")
+        if folder not in file.parents[:2]:  # It is neither folder/x.py nor folder/x/__init__.py.
             for name in [name for name in sys.modules if name.partition(".")[0] == package]:
                 del sys.modules[name]
 

@@ -5,6 +5,7 @@ import multiprocessing.context
 import os
 import pickle
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -14,15 +15,7 @@ from torch.distributed.distributed_c10d import BackendConfig
 
 from shardcheck.errors import BadInput, Refuse
 from shardcheck.launch import groups
-from shardcheck.patching import (
-    Function,
-    around,
-    converting,
-    override,
-    override_everywhere,
-    patch,
-    returning,
-)
+from shardcheck.patching import Function, converting, override, patch, patch_everywhere, returning
 
 
 class OtherWorldSize(BadInput):
@@ -31,59 +24,55 @@ class OtherWorldSize(BadInput):
     ranks: int
 
 
-def adopt_process_group(
-    on_join: Callable[[], None], on_nccl: Callable[[], None]
-) -> "_DefaultGroup":
-    """`on_nccl` is called when a request for NCCL gets gloo."""
-    group = _DefaultGroup(on_join, on_nccl)
-    wrappers: dict[str, Function] = {
-        "init_process_group": group.init,
-        "destroy_process_group": group.destroy,
-        "new_group": converting(2, "backend", group.available),
-    }
-    override_everywhere(
-        {(dist, name): around(getattr(dist, name), wrappers[name]) for name in wrappers}
-    )
-    override(dist, "is_initialized", lambda: group.is_joined)
-    patch(DeviceMesh, "__init__", group.joining)  # It makes the default group if that is missing.
-    return group
+class DefaultGroup:
+    """The default process group, which the rank has initialised before the script starts.
 
-
-class _DefaultGroup:
-    """It exists from the start, but the script sees it only once it has asked for it."""
+    `on_join` is called whenever the script asks for the group. `on_nccl` is called when the script
+    asks for NCCL and gets gloo.
+    """
 
     def __init__(self, on_join: Callable[[], None], on_nccl: Callable[[], None]) -> None:
-        self.is_joined = False
+        self._is_joined = False
         self._on_join, self._on_nccl = on_join, on_nccl
         self._process, self.has_nccl = os.getpid(), "nccl" in dist.get_backend()
 
-    def available(self, backend: Any) -> Any:
+    def hide_until_joined(self) -> None:
+        """Makes the group look uninitialised until the script initialises it."""
+        patch_everywhere(dist, "init_process_group", self._init)
+        patch_everywhere(dist, "destroy_process_group", self._destroy)
+        patch_everywhere(dist, "new_group", converting(2, "backend", self._available_backend))
+        override(dist, "is_initialized", lambda: self._is_joined)
+        patch(DeviceMesh, "__init__", self.joining)
+
+    def joining(self, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper for a function that initialises the default group if there is none."""
+        self._join()
+        return real(*args, **kwargs)
+
+    def _available_backend(self, backend: Any) -> Any:
         if self.has_nccl or "nccl" not in str(backend).lower():
             return backend
         self._on_nccl()
         return "gloo"
 
-    def init(self, _real: Function, backend: Any = None, *_args: Any, **_kwargs: Any) -> None:
+    def _init(self, _real: Function, backend: Any = None, *_args: Any, **_kwargs: Any) -> None:
         if os.getpid() != self._process:
             raise RuntimeError(
                 "shardcheck cannot follow ranks that a script starts one by one. "
                 "Start them with torch.multiprocessing.spawn, or leave that to a launcher."
             )
-        self.available(backend)
-        if self.has_nccl and not self.is_joined and _carries_cpu_tensors(backend):
+        self._available_backend(backend)  # Only to call `on_nccl`.
+        if self.has_nccl and not self._is_joined and _carries_cpu_tensors(backend):
             groups.remake_default_group(groups.NCCL_AND_GLOO)
         self._join()
 
-    def joining(self, real: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._join()
-        return real(*args, **kwargs)
-
-    def destroy(self, real: Function, group: Any = None) -> None:
+    def _destroy(self, real: Function, group: Any = None) -> None:
+        # The default group stays, because shardcheck itself still uses it.
         if group not in (None, dist.group.WORLD):
             real(group)
 
     def _join(self) -> None:
-        self.is_joined = True
+        self._is_joined = True
         self._on_join()
 
 
@@ -93,13 +82,15 @@ def _carries_cpu_tensors(backend: str | None) -> bool:
 
 
 def spawn_in_place(
-    on_spawn: Callable[[], None],
-    become_child: Callable[[], None],
-    refuse: Refuse,
+    on_spawn: Callable[[], None], become_child: Callable[[], None], refuse: Refuse
 ) -> None:
-    """`mp.spawn` calls its function in this rank, with the arguments that rank 0 gave it."""
+    """Makes `mp.spawn` call its function in this rank, with the arguments that rank 0 passed.
+
+    `become_child` does what a freshly spawned interpreter would do before it calls the function.
+    """
 
     def start(
+        _real: Function,
         fn: Function,
         args: tuple[Any, ...] = (),
         nprocs: int = 1,
@@ -107,7 +98,8 @@ def spawn_in_place(
         daemon: bool = False,
         start_method: str = "spawn",
     ) -> Any:
-        if nprocs != (ranks := dist.get_world_size()):
+        ranks = dist.get_world_size()
+        if nprocs != ranks:
             error = OtherWorldSize(
                 f"The script spawns {nprocs} processes, and the check has {ranks} ranks.",
                 f"pass `-n {nprocs}`, or leave -n out.",
@@ -119,15 +111,19 @@ def spawn_in_place(
         if start_method != "fork":
             arguments = _SpawnArguments((fn, args))
             become_child()
-            fn, args = arguments.open()
+            fn, args = arguments.unpickle()
         fn(dist.get_rank(), *args)
-        return None if join else _Finished()
+        return None if join else SimpleNamespace(join=returning(True))
 
-    override_everywhere({(torch.multiprocessing, "start_processes"): start})
+    patch_everywhere(torch.multiprocessing, "start_processes", start)
 
 
 class _SpawnArguments(pickle.Pickler):
-    """Rank 0's contents, pickled as for a child. Queues and locks stay each rank's own."""
+    """Pickles the function and arguments of `mp.spawn`, and broadcasts rank 0's to all ranks.
+
+    Objects of `multiprocessing`, such as queues and locks, cannot be pickled outside a real spawn.
+    Each rank keeps its own, and puts them back when it unpickles.
+    """
 
     def __init__(self, contents: object) -> None:
         super().__init__(file := io.BytesIO())
@@ -142,22 +138,18 @@ class _SpawnArguments(pickle.Pickler):
         self._kept.append(obj)
         return len(self._kept) - 1
 
-    def open(self) -> Any:
+    def unpickle(self) -> Any:
         kept = self._kept
 
-        class Opener(pickle.Unpickler):
+        class Unpickler(pickle.Unpickler):
             def persistent_load(self, pid: int) -> object:
                 return kept[pid]
 
-        return Opener(io.BytesIO(self._data[0])).load()
-
-
-class _Finished:
-    join = returning(True)
+        return Unpickler(io.BytesIO(self._data[0])).load()
 
 
 def fork_all_children() -> None:
-    """A worker that is spawned afresh would have neither the overlay nor the CPU patches."""
+    """Makes every start method fork: a spawned worker would lack the overlay and fake CUDA."""
     context: Any = multiprocessing.context
     fork = context._concrete_contexts["fork"]
     override(context, "_concrete_contexts", dict.fromkeys(context._concrete_contexts, fork))

@@ -1,7 +1,5 @@
 """Turns a rank into the process that a script expects, and runs the script in it."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable
@@ -17,15 +15,11 @@ from shardcheck.patching import Function, when_imported
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.protect import protect_files
 from shardcheck.programs.script.main_module import import_as_spawned_child, run_as_main
-from shardcheck.programs.script.processes import (
-    adopt_process_group,
-    fork_all_children,
-    spawn_in_place,
-)
+from shardcheck.programs.script.processes import DefaultGroup, fork_all_children, spawn_in_place
 from shardcheck.programs.script.randomness import announce_draws, repeat_entropy
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.programs.script.trackers import switch_off_trackers
-from shardcheck.programs.size_limit import guard_new_models, size_limit, weight_bytes
+from shardcheck.programs.size_limit import SizeLimit, guard_new_models, weight_bytes
 from shardcheck.record.probes import IN_SCRIPTS
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.recorder import Recorder
@@ -34,59 +28,64 @@ from shardcheck.record.stopping import StopAfter
 if TYPE_CHECKING:
     from shardcheck.hf.config.launch_config import LaunchConfig
 
-Note = Callable[[str], None]
+_AddNote = Callable[[str], None]
+"""Adds a line to the notes of the report."""
 
-MAPPED_TO_CPU = "The script asks for CUDA or NCCL; they were mapped to the CPU and gloo."
+_MAPPED_TO_CPU = "The script asks for CUDA or NCCL; they were mapped to the CPU and gloo."
 
 
 @dataclass(frozen=True)
 class ScriptProgram:
+    """Runs an unmodified script, and stops it after `steps` optimizer steps."""
+
     command: ScriptCommand
     steps: int
-    config: LaunchConfig | None
+    config: "LaunchConfig | None"
     probes = IN_SCRIPTS
 
     def run(self, recorder: Recorder) -> None:
         """For the order of these calls, see [Note: The order of patches]."""
         script, rank, note = self.command.script, recorder.rank, functools.cache(recorder.note)
-        start = RandomState.capture()
+        initial_rng_state = RandomState.capture()
         recorder.stop_policy = StopAfter(self.steps)
-        # What precedes `mp.spawn` is meant to happen once, and happens here on every rank. So until
-        # then only rank 0's changes to files count, and each other rank keeps its own apart.
+        # A script's code before `mp.spawn` is meant to run once, in the parent, but here it runs on
+        # every rank. So until the spawn only rank 0 writes to the overlay layer that the ranks
+        # share, and each other rank writes to a layer of its own that is then dropped.
         shared, own = rank.scratch / "files", rank.scratch / f"parent-{rank.index}"
         overlay = protect_files(own if script.spawns and rank.index else shared, rank.scratch)
         share_files = functools.cache(lambda: overlay.use_layer(shared))
         switch_off_trackers(script.folder)
-        _watch_models(self.command.shrink, rank, note)
-        _adapt_to_device(rank, overlay, note, share_files)
-        self._imitate_launcher(rank, note)
+        _limit_model_size(self.command.shrink, rank, note)
+        _adapt_to_rank(rank, overlay, note, share_files)
+        # torchrun sets these variables too, and some scripts read them.
+        elastic = {"GROUP_RANK": "0", "ROLE_RANK": str(rank.index), "TORCHELASTIC_RUN_ID": "none"}
+        os.environ.update({**elastic, **os.environ})
+        if self.config:
+            # Imported here, so that a plain script need not wait for accelerate and transformers.
+            from shardcheck.programs.script.config import launch_with
+
+            launch_with(self.config, note, rank.end)
         repeat_entropy(rank.index)
         announce_draws(recorder.loading_data)
 
         def become_child() -> None:
-            start.restore()  # A seed that the parent sets does not reach a spawned child.
+            # A seed that the parent sets does not reach a spawned child.
+            initial_rng_state.restore()
             import_as_spawned_child(script)
 
         spawn_in_place(share_files, become_child, rank.end)
         run_as_main(script, self.command.arguments)
 
-    def _imitate_launcher(self, rank: Rank, note: Note) -> None:
-        elastic = {"GROUP_RANK": "0", "ROLE_RANK": str(rank.index), "TORCHELASTIC_RUN_ID": "none"}
-        os.environ.update({**elastic, **os.environ})
-        if self.config:
-            from shardcheck.programs.script.config import launch_with
 
-            launch_with(self.config, note, rank.end)
-
-
-def _watch_models(shrink: bool, rank: Rank, note: Note) -> None:
+def _limit_model_size(shrink: bool, rank: Rank, note: _AddNote) -> None:
+    """Refuses a model that is too large, or with `shrink` has `from_pretrained` load a tiny one."""
     smaller = "give the script a smaller model"
     fix = (
         f"{smaller}: --shrink only changes what `from_pretrained` loads."
         if shrink
         else f"add --shrink, under which `from_pretrained` returns a tiny model, or {smaller}."
     )
-    limit = size_limit(device(), rank.world_size, fix, rank.end)
+    limit = SizeLimit(rank, fix)
     guard_new_models(limit)
 
     def patch_transformers(_module: object) -> None:
@@ -104,10 +103,12 @@ def _watch_models(shrink: bool, rank: Rank, note: Note) -> None:
     when_imported("transformers.modeling_utils", patch_transformers)
 
 
-def _adapt_to_device(rank: Rank, overlay: Overlay, note: Note, on_join: Callable[[], None]) -> None:
+def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Function) -> None:
+    """Patches the process group and the integrated libraries, and without a GPU imitates CUDA."""
     has_gpu = bool(rank.placement.gpus)
-    mapped = "The script's NCCL was mapped to gloo." if has_gpu else MAPPED_TO_CPU
-    group = adopt_process_group(on_join, lambda: note(mapped))
+    mapped = "The script's NCCL was mapped to gloo." if has_gpu else _MAPPED_TO_CPU
+    group = DefaultGroup(on_join, lambda: note(mapped))
+    group.hide_until_joined()
     reading = _on_paths(lambda path: overlay.view.find(path).source)
     editing, saving = _on_paths(overlay.for_editing), _on_paths(overlay.for_saving)
     in_script.apply(ScriptRank(has_gpu, group.has_nccl, reading, editing, saving, group.joining))
@@ -119,5 +120,5 @@ def _adapt_to_device(rank: Rank, overlay: Overlay, note: Note, on_join: Callable
 
 
 def _on_paths(locate: Callable[[Any], str]) -> Function:
-    """Native code also takes buffers and open files, which stay as they are."""
+    """Applies `locate` only to paths: native code also takes buffers and open files."""
     return lambda value: locate(value) if isinstance(value, str | os.PathLike) else value

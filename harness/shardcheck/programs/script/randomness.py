@@ -19,10 +19,11 @@ _DRAWS = (
     *("bernoulli", "multinomial", "normal", "rand", "randint", "randn", "randperm"),
     *("rand_like", "randint_like", "randn_like"),
 )
+"""The functions of torch with which scripts make up random data."""
 
 
 def repeat_entropy(rank: int) -> None:
-    """Generators that would seed themselves from the system get a seed that both runs share."""
+    """Gives generators that would seed themselves from OS entropy a seed that both runs share."""
     count = itertools.count()
 
     def entropy(bits: int = 63) -> int:
@@ -37,10 +38,11 @@ def repeat_entropy(rank: int) -> None:
         frame = caller(sys._getframe())
         while frame.f_globals is vars(random) and frame.f_back:
             frame = frame.f_back
-        is_own = runs_users_code(frame)  # Libraries seed theirs to make unique file names.
-        original(generator, entropy() if a is None and is_own else a, version)
+        # Libraries keep real entropy, because they use their generators for unique file names.
+        original(generator, entropy() if a is None and runs_users_code(frame) else a, version)
 
-    override(random, "seed", vars(random)["_inst"].seed)  # It was bound before the patch above.
+    # `random.seed` is a method of a hidden instance, and was bound before the patch above.
+    override(random, "seed", vars(random)["_inst"].seed)
     override(np.random.bit_generator, "randbits", entropy)
     override(torch, "seed", seed_torch)
     override(torch.random, "seed", seed_torch)
@@ -49,8 +51,9 @@ def repeat_entropy(rank: int) -> None:
 def announce_draws(on_draw: Callable[[], None]) -> None:
     """Calls `on_draw` before the first random numbers that each line of the script draws.
 
-    A sharded model uses up other numbers to initialise itself, so data that is made up
-    afterwards is equal only if the reference takes over the random state there.
+    A sharded model consumes other random numbers than an unsharded one while it initialises. So
+    random data drawn afterwards is equal in both runs only if the reference takes over the FSDP
+    run's RNG state at that point.
     """
     seen: set[tuple[int, ...]] = set()
 

@@ -1,4 +1,4 @@
-"""The script that a user names, checked without running any of it."""
+"""Finds the script that a user names, and reads its imports without running any of it."""
 
 import ast
 import sys
@@ -18,6 +18,8 @@ class _TooDeep(BadInput):
 
 @dataclass(frozen=True)
 class Script:
+    """What is known of a script from its source."""
+
     name: str
     """As the user wrote it."""
     file: Path
@@ -26,9 +28,19 @@ class Script:
     folder: Path
     """What Python would put first on `sys.path`."""
     imports: frozenset[str]
-    """The dotted names that it imports, or that the files beside it import for it."""
+    """The dotted names from outside the project that the script or its own modules import."""
     spawns: bool
-    """It seems to start its own ranks."""
+    """Whether the script seems to start its own ranks, as with `mp.spawn`."""
+
+
+@dataclass(frozen=True)
+class ScriptCommand:
+    """What a user would hand to `torchrun` or `accelerate launch`."""
+
+    script: Script
+    arguments: tuple[str, ...] = ()
+    config: str | None = None
+    shrink: bool = False
 
 
 def find_script(name: str, is_module: bool = False) -> Script:
@@ -36,9 +48,7 @@ def find_script(name: str, is_module: bool = False) -> Script:
     folder = Path.cwd() if is_module else file.resolve().parent
     tree = _parse(file, file.name if is_module else name)
     trees, imports = _read_all(file, tree, folder)
-    calls = (node for each in trees for node in ast.walk(each) if isinstance(node, ast.Call))
-    spawns = not _SPAWNERS.isdisjoint(map(_called_name, calls))
-    return Script(name, file, module, folder, frozenset(imports), spawns)
+    return Script(name, file, module, folder, frozenset(imports), any(map(_calls_spawn, trees)))
 
 
 def _find_file(name: str) -> Path:
@@ -53,13 +63,18 @@ def _find_file(name: str) -> Path:
 
 
 def _find_module(name: str) -> tuple[str, Path]:
+    """The full name and the file of what `python -m name` would run. Nothing is imported."""
     search: Sequence[str] | None = [str(Path.cwd()), *sys.path]
+    # Descend through the packages. If `name` itself is a package, its `__main__` is run.
     for part in [*name.split("."), "__main__"]:
-        spec = PathFinder.find_spec(part, search) if search and part.isidentifier() else None
+        if not search or not part.isidentifier():
+            break
+        spec = PathFinder.find_spec(part, search)
         if spec is None:
             break
         search = spec.submodule_search_locations and list(spec.submodule_search_locations)
-        if search is None and spec.origin and part in (name.rpartition(".")[2], "__main__"):
+        is_last = part in (name.rpartition(".")[2], "__main__")
+        if search is None and spec.origin and is_last:
             is_package = part == "__main__" and not name.endswith(part)
             return f"{name}.__main__" if is_package else name, Path(spec.origin)
     raise BadInput(
@@ -71,7 +86,8 @@ def _find_module(name: str) -> tuple[str, Path]:
 def _parse(file: Path, name: str) -> ast.Module:
     try:
         source = file.read_bytes()
-        # From the source, as Python does it: compiling a tree allows less depth.
+        # `compile` finds errors that `ast.parse` does not. It gets the source, as when Python runs
+        # a file, because compiling an AST hits the recursion limit sooner.
         compile(source, name, "exec", dont_inherit=True)
         return ast.parse(source, name)
     except (RecursionError, MemoryError):
@@ -83,22 +99,30 @@ def _parse(file: Path, name: str) -> ast.Module:
         raise BadInput(f"{name} cannot be read: {error.strerror}.", "check its access.") from None
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None)
+        where = f"{name}:{line}" if line else name
         raise BadInput(
-            f"{name}{f':{line}' if line else ''} has a syntax error: {error.args[0]}.",
+            f"{where} has a syntax error: {error.args[0]}.",
             "correct it. shardcheck runs Python scripts, not the shell scripts that launch them.",
         ) from None
 
 
-def _called_name(call: ast.Call) -> str | None:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+def _calls_spawn(tree: ast.Module) -> bool:
+    called = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    # `mp.spawn` is an `ast.Attribute`, and a bare `spawn` is an `ast.Name`.
+    names = {getattr(each, "attr", None) or getattr(each, "id", None) for each in called}
+    return not _SPAWNERS.isdisjoint(names)
 
 
 def _read_all(file: Path, tree: ast.Module, folder: Path) -> tuple[list[ast.Module], set[str]]:
-    """The script and the files of its project that it imports, and the other names they import."""
+    """Follows the script's imports through its project.
+
+    Returns the AST of each file that is reached, and the imported names that are not the project's.
+    """
     pending, seen = [(file, tree)], {file}
     foreign = set()
-    for importer, parsed in pending:
+    for importer, parsed in pending:  # The loop appends to `pending`.
         for level, name in _imported_names(parsed):
+            # A relative import starts `level` folders up, but no higher than the root.
             start = importer.parents[min(level, len(importer.parents)) - 1] if level else folder
             files = set(_local_files(name, start))
             if not (files or level):
@@ -110,12 +134,12 @@ def _read_all(file: Path, tree: ast.Module, folder: Path) -> tuple[list[ast.Modu
                 except _TooDeep:
                     raise  # The run would show a bare MemoryError, which names no file.
                 except BadInput:
-                    continue  # It may never be imported; if it is, the run says what is wrong.
+                    continue  # The script may never import this file. If it does, the run fails.
     return [parsed for _, parsed in pending], foreign
 
 
 def _imported_names(tree: ast.Module) -> Iterator[tuple[int, str]]:
-    """Each with its number of leading dots."""
+    """Yields the level (the number of leading dots) and the dotted name of each import."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((0, alias.name) for alias in node.names)
@@ -125,16 +149,7 @@ def _imported_names(tree: ast.Module) -> Iterator[tuple[int, str]]:
 
 
 def _local_files(name: str, folder: Path) -> Iterator[Path]:
+    """The files under `folder` that importing the dotted `name` would run."""
     for part in name.split("."):
         folder /= part
         yield from filter(Path.is_file, (folder.with_suffix(".py"), folder / "__init__.py"))
-
-
-@dataclass(frozen=True)
-class ScriptCommand:
-    """What a user would hand to `torchrun` or `accelerate launch`."""
-
-    script: Script
-    arguments: tuple[str, ...] = ()
-    config: str | None = None
-    shrink: bool = False

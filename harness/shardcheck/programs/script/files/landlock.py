@@ -11,6 +11,7 @@ import struct
 import sys
 from collections.abc import Iterable
 
+# System call numbers and flags, from <linux/landlock.h> and <linux/prctl.h>.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = 1
 _PATH_BENEATH = 1

@@ -10,16 +10,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shardcheck.programs.script.files.view import AnyPath, Place, View, is_under, os_error, path_of
+from shardcheck.programs.script.files.view import (
+    AnyPath,
+    Node,
+    View,
+    descriptor_path,
+    is_under,
+    os_error,
+)
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHUNK_BYTES = 1 << 20
 
 
 class Overlay:
-    """Paths under `own`, and those for which `is_shared` holds, are changed for real."""
+    """Makes changes in the layer in `folder`, and leaves the real files as they are.
 
-    def __init__(self, folder: Path, own: Path, is_shared: Callable[[Place], bool]) -> None:
+    There are two exceptions, which are changed for real: paths under shardcheck's `own` folder, and
+    those for which `is_shared` is true.
+    """
+
+    def __init__(self, folder: Path, own: Path, is_shared: Callable[[Node], bool]) -> None:
         self._own, self._is_shared = str(own), is_shared
         self._thread = threading.local()
         self.use_layer(folder)
@@ -31,72 +42,73 @@ class Overlay:
     def open(self, path: AnyPath, flags: int, mode: int = 0o777, dir_fd: int | None = None) -> int:
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         follow = not (exclusive or flags & os.O_NOFOLLOW)
-        place = self.view.find(path, dir_fd, follow)
-        if _is_special(place) or not flags & _WRITING:
-            return posix.open(place.source, flags, mode)
+        node = self.view.find(path, dir_fd, follow)
+        if _is_special(node) or not flags & _WRITING:
+            return posix.open(node.source, flags, mode)
         with self._exclusive():
-            place = self.view.find(path, dir_fd, follow)
-            if exclusive and place.mode:
+            node = self.view.find(path, dir_fd, follow)
+            if exclusive and node.mode:
                 raise os_error(errno.EEXIST, path)
-            return posix.open(self._writable(place, keep=not flags & os.O_TRUNC), flags, mode)
+            return posix.open(self._writable(node, keep=not flags & os.O_TRUNC), flags, mode)
 
     def for_editing(self, path: AnyPath, dir_fd: int | None = None, follow: bool = True) -> str:
-        """Where to change the file at `path`, which holds what it held."""
+        """The path at which to edit the file at `path`. The file there has the same contents."""
         with self._exclusive():
             return self._writable(self.view.find(path, dir_fd, follow), keep=True)
 
     def for_editing_open(self, descriptor: int) -> int | str | None:
-        """Where to change an open file's mode, owner, times or attributes.
+        """The descriptor or path through which to change an open file's metadata.
 
-        None for a real file that the run has since deleted or moved: its path now names another.
+        Returns None for a real file that the run has deleted or moved since it was opened, because
+        the old path may now name another file.
         """
         if not self._reads_real_file(descriptor):
             return descriptor
         with self._exclusive():
             try:
-                place = self.view.find(path_of(descriptor), follow=False)
+                node = self.view.find(descriptor_path(descriptor), follow=False)
             except (FileNotFoundError, NotADirectoryError):
                 return None
-            return self._writable(place, keep=True) if place.real_mode else None
+            return self._writable(node, keep=True) if node.real_mode else None
 
     def _reads_real_file(self, descriptor: int) -> bool:
-        # `open` has already sent a descriptor that can write to where changes belong.
+        # A writable descriptor came from `self.open`, so it already refers to the right file.
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
             return False
         status = posix.fstat(descriptor)
         has_path = status.st_nlink and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR)
-        return bool(has_path) and not is_under(path_of(descriptor), self._own)
+        return bool(has_path) and not is_under(descriptor_path(descriptor), self._own)
 
     def for_saving(self, path: AnyPath) -> str:
-        """Where to save a model. Not even a download cache is shared for that."""
+        """The path at which to save a model. Even in a download cache, this is in the layer."""
         with self._exclusive():
-            place = self.view.find(path)
-            if _is_special(place) or is_under(place.path, self._own):
-                return self._writable(place, keep=False)
-            return self._copy_up(place, keep=False)
+            node = self.view.find(path)
+            if _is_special(node) or is_under(node.path, self._own):
+                return self._writable(node, keep=False)
+            return self._copy_up(node, keep=False)
 
     @contextmanager
     def creating(self, path: AnyPath, dir_fd: int | None) -> Iterator[str]:
-        """Where to make a folder, link or pipe at `path`, which must be free."""
+        """Yields the path at which to make a folder, link or pipe. `path` must not exist yet."""
         with self._exclusive():
-            place = self.view.find(path, dir_fd, follow=False)
-            if place.mode:
+            node = self.view.find(path, dir_fd, follow=False)
+            if node.mode:
                 raise os_error(errno.EEXIST, path)
-            yield self._writable(place, keep=False)
+            yield self._writable(node, keep=False)
 
-    def link(self, source: Place, path: AnyPath, dir_fd: int | None) -> None:
+    def link(self, source: Node, path: AnyPath, dir_fd: int | None) -> None:
         with self.creating(path, dir_fd) as target:
-            # A hard link to a real file would let a write through.
+            # A write to a hard link would change the real file, so link to a copy of that file.
             is_real = self._changes_for_real(source) and not is_under(target, self._folder)
             posix.link(source.path if is_real else self._copy_up(source, keep=True), target)
 
     def remove(self, path: AnyPath, dir_fd: int | None, folder: bool) -> None:
         with self._exclusive():
-            place = self.view.find(path, dir_fd, follow=False)
-            self._require_removable(place, folder)
-            if place.copy_mode:
-                (posix.rmdir if folder else posix.unlink)(place.copy)
-            self._drop_real(place)
+            node = self.view.find(path, dir_fd, follow=False)
+            self._require_removable(node, folder)
+            if node.copy_mode:
+                (posix.rmdir if folder else posix.unlink)(node.copy)
+            self._drop_real(node)
 
     def rename(self, old: AnyPath, new: AnyPath, old_fd: int | None, new_fd: int | None) -> None:
         with self._exclusive():
@@ -109,7 +121,7 @@ class Overlay:
             elif source.path != target.path:
                 self._move(source, target)
 
-    def _move(self, source: Place, target: Place) -> None:
+    def _move(self, source: Node, target: Node) -> None:
         if is_under(target.path, source.path):
             raise os_error(errno.EINVAL, source.path)
         if target.mode:
@@ -117,69 +129,72 @@ class Overlay:
         self._copy_tree_up(source)
         self._mirror(target.parent)
         posix.rename(source.copy, target.copy)
-        for place in (source, target):
-            if place.real_mode:
-                self.view.hide(place)
+        for node in (source, target):
+            if node.real_mode:
+                self.view.hide(node)
 
-    def _require_removable(self, place: Place, folder: bool) -> None:
-        if not place.mode:
-            raise os_error(errno.ENOENT, place.path)
-        if place.is_folder != folder:
-            raise os_error(errno.ENOTDIR if folder else errno.EISDIR, place.path)
-        if folder and self.view.entries(place):
-            raise os_error(errno.ENOTEMPTY, place.path)
+    def _require_removable(self, node: Node, folder: bool) -> None:
+        if not node.mode:
+            raise os_error(errno.ENOENT, node.path)
+        if node.is_folder != folder:
+            raise os_error(errno.ENOTDIR if folder else errno.EISDIR, node.path)
+        if folder and self.view.entries(node):
+            raise os_error(errno.ENOTEMPTY, node.path)
 
-    def _drop_real(self, place: Place) -> None:
-        if not place.real_mode:
+    def _drop_real(self, node: Node) -> None:
+        if not node.real_mode:
             return
-        if self._changes_for_real(place):
-            (posix.rmdir if place.is_folder else posix.unlink)(place.path)
+        if self._changes_for_real(node):
+            (posix.rmdir if node.is_folder else posix.unlink)(node.path)
         else:
-            self._mirror(place.parent)
-            self.view.hide(place)
+            self._mirror(node.parent)
+            self.view.hide(node)
 
-    def _changes_for_real(self, place: Place) -> bool:
-        if place.copy_mode or not (place.parent and place.parent.real_mode):
+    def _changes_for_real(self, node: Node) -> bool:
+        if node.copy_mode or not (node.parent and node.parent.real_mode):
             return False
-        if not place.real_mode and self.view.is_hidden(place):
+        if not node.real_mode and self.view.is_hidden(node):
             return False
-        return is_under(place.path, self._own) or self._is_shared(place)
+        return is_under(node.path, self._own) or self._is_shared(node)
 
-    def _writable(self, place: Place, keep: bool) -> str:
-        if _is_special(place):
-            return place.source
-        return place.path if self._changes_for_real(place) else self._copy_up(place, keep)
+    def _writable(self, node: Node, keep: bool) -> str:
+        """The path to write to. `keep` says whether a copy needs the real file's contents."""
+        if _is_special(node):
+            return node.source
+        return node.path if self._changes_for_real(node) else self._copy_up(node, keep)
 
-    def _copy_up(self, place: Place, keep: bool) -> str:
-        self._mirror(place if place.is_folder else place.parent)
-        if place.real_mode and not place.copy_mode:
-            if stat.S_ISLNK(place.mode):
-                posix.symlink(posix.readlink(place.path), place.copy)
-            elif stat.S_ISREG(place.mode):
-                self._copy_file(place, keep)
-        return place.copy
+    def _copy_up(self, node: Node, keep: bool) -> str:
+        """Copies the real file, if there is one, into the layer, and returns the copy's path."""
+        self._mirror(node if node.is_folder else node.parent)
+        if node.real_mode and not node.copy_mode:
+            if stat.S_ISLNK(node.mode):
+                posix.symlink(posix.readlink(node.path), node.copy)
+            elif stat.S_ISREG(node.mode):
+                self._copy_file(node, keep)
+        return node.copy
 
-    def _copy_tree_up(self, place: Place) -> None:
-        self._copy_up(place, keep=True)
-        if place.is_folder:
-            for entry in self.view.entries(place):
-                self._copy_tree_up(self.view.child(place, entry.name))
+    def _copy_tree_up(self, node: Node) -> None:
+        self._copy_up(node, keep=True)
+        if node.is_folder:
+            for entry in self.view.entries(node):
+                self._copy_tree_up(self.view.child(node, entry.name))
 
-    def _copy_file(self, place: Place, keep: bool) -> None:
-        # Readers take no lock, so the copy appears all at once.
+    def _copy_file(self, node: Node, keep: bool) -> None:
+        # Readers take no lock, so the copy is made under another name and renamed atomically.
         partial = f"{self._folder}/partial"
         with open(partial, "wb", opener=posix.open) as copy:
             if keep:
-                with open(place.path, "rb", opener=posix.open) as real:
+                with open(node.path, "rb", opener=posix.open) as real:
                     while chunk := real.read(_CHUNK_BYTES):
                         copy.write(chunk)
-        _copy_attributes(place.path, partial)
-        status = posix.stat(place.path)
+        _copy_attributes(node.path, partial)
+        status = posix.stat(node.path)
         posix.chmod(partial, stat.S_IMODE(status.st_mode))
         posix.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
-        posix.rename(partial, place.copy)
+        posix.rename(partial, node.copy)
 
-    def _mirror(self, folder: Place | None) -> None:
+    def _mirror(self, folder: Node | None) -> None:
+        """Creates `folder` and its parents in the layer, without their contents."""
         if folder is not None and not folder.copy_mode:
             self._mirror(folder.parent)
             with suppress(FileExistsError):
@@ -188,7 +203,7 @@ class Overlay:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """One change at a time, over all threads and ranks. A finaliser may enter it again."""
+        """Locks out other threads and ranks. Re-entrant, because a `__del__` may change a file."""
         if getattr(self._thread, "holds_lock", False):
             yield
             return
@@ -198,14 +213,14 @@ class Overlay:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
         finally:
-            # Closing is not enough if another thread has forked meanwhile.
+            # Closing would not release the lock if a fork has meanwhile inherited the descriptor.
             fcntl.flock(lock, fcntl.LOCK_UN)
             posix.close(lock)
             self._thread.holds_lock = False
 
 
 def _copy_attributes(real: str, copy: str) -> None:
-    """The user's extended attributes, where the system and both file systems have them."""
+    """Copies the `user.` extended attributes, if the OS and both file systems support them."""
     if not hasattr(posix, "listxattr"):
         return
     with suppress(OSError):
@@ -214,6 +229,6 @@ def _copy_attributes(real: str, copy: str) -> None:
                 posix.setxattr(copy, name, posix.getxattr(real, name))
 
 
-def _is_special(place: Place) -> bool:
+def _is_special(node: Node) -> bool:
     """A device, pipe or socket: writing to it changes no file."""
-    return stat.S_IFMT(place.mode) in (stat.S_IFCHR, stat.S_IFIFO, stat.S_IFSOCK)
+    return stat.S_IFMT(node.mode) in (stat.S_IFCHR, stat.S_IFIFO, stat.S_IFSOCK)

@@ -1,6 +1,7 @@
 """Sends `open` and the functions of `os` through an overlay.
 
-pathlib, shutil, glob, tempfile, numpy and torch.distributed.checkpoint are built on these.
+pathlib, shutil, glob, tempfile, numpy and torch.distributed.checkpoint are built on those
+functions, and so need no patches of their own.
 """
 
 # ruff: noqa: PTH112, PTH113, PTH116, PTH118
@@ -14,8 +15,9 @@ from typing import Any, Self
 
 from shardcheck.patching import Function, override_everywhere
 from shardcheck.programs.script.files.overlay import Overlay
-from shardcheck.programs.script.files.view import AnyPath, Place, View, path_of
+from shardcheck.programs.script.files.view import AnyPath, Node, View, descriptor_path
 
+# Functions of `os`, by what they do to a path. The `_LINK_` ones do not follow a final symlink.
 _READERS = ("stat", "access", "statvfs", "pathconf", "chdir", "getxattr", "listxattr")
 _LINK_READERS = ("lstat", "readlink")
 _EDITORS = ("chmod", "chown", "chflags", "utime", "truncate", "setxattr", "removexattr")
@@ -63,7 +65,11 @@ def redirect_files(overlay: Overlay) -> None:
 
 
 class _Redirected:
-    """Like the built-in function that it replaces, it is not bound when a class holds it."""
+    """Replaces a built-in function.
+
+    This is an object and not a Python function, so that, like the built-in, it does not become a
+    bound method when a class keeps it as an attribute.
+    """
 
     def __init__(self, real: Function, call: Function) -> None:
         functools.update_wrapper(self, real)
@@ -74,7 +80,7 @@ class _Redirected:
         try:
             return self._call(*args, **kwargs)
         except OSError as error:
-            # The script knows nothing of the scratch place.
+            # The error must name the script's own path, and not the copy in the layer.
             if args and error.filename and isinstance(args[0], str | bytes | os.PathLike):
                 error.filename = os.fspath(args[0])
                 if self._name in _TWO_PATHS and len(args) > 1:
@@ -99,7 +105,8 @@ class _Calls:
         return self._overlay.open(path, flags, mode, dir_fd)
 
     def open_file(self, *args: Any, **kwargs: Any) -> Any:
-        # An opener leaves the file its own name. One of the caller's will use `os.open`.
+        # With an opener, the file object's `name` stays the script's path. If the caller has an
+        # opener of its own, that will call the redirected `os.open`.
         kwargs["opener"] = kwargs.get("opener") or functools.partial(self.open, mode=0o666)
         return _open(*args, **kwargs)
 
@@ -148,15 +155,15 @@ class _Calls:
 
     def scandir(self, path: Any = None) -> "_Listing":
         path = "." if path is None else path
-        folder = self._view.find(path_of(path) if isinstance(path, int) else path)
+        folder = self._view.find(descriptor_path(path) if isinstance(path, int) else path)
         prefix = "" if isinstance(path, int) else os.fspath(path)
         return _Listing([_Entry(entry, folder, prefix) for entry in self._view.entries(folder)])
 
 
 class _Entry:
-    """An `os.DirEntry` of either layer, under the path by which its folder was asked for."""
+    """An `os.DirEntry` of a real file or a copy, whose `path` starts with the caller's `prefix`."""
 
-    def __init__(self, entry: os.DirEntry[str], folder: Place, prefix: Any) -> None:
+    def __init__(self, entry: os.DirEntry[str], folder: Node, prefix: Any) -> None:
         self._entry, self._whole = entry, f"{folder.path}/{entry.name}"
         self.name: Any = os.fsencode(entry.name) if isinstance(prefix, bytes) else entry.name
         self.path: Any = os.path.join(prefix, self.name)
@@ -182,6 +189,8 @@ class _Entry:
 
 
 class _Listing(Iterator[_Entry]):
+    """What `os.scandir` returns: an iterator that is also a context manager."""
+
     def __init__(self, entries: list[_Entry]) -> None:
         self._entries = iter(entries)
 
