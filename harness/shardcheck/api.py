@@ -1,14 +1,17 @@
 """What every door calls: Python, the command line and the pytest plugin.
 
-Importing this module imports no torch, because every pytest run does it.
+Importing this module imports no torch, because every pytest run does it. The doors also take
+from here the names that this module only imports.
 """
+
+# ruff: noqa: F401
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from shardcheck import integrations  # noqa: F401  It fills in the table of libraries.
+from shardcheck import integrations  # It fills in the table of libraries.
 from shardcheck.data.quantities import parse_size
 from shardcheck.engine import jobs
 from shardcheck.engine.targets import FileTarget, ModelTarget, ScenarioTarget, Target
@@ -21,18 +24,6 @@ from shardcheck.programs.script.source import ScriptCommand, find_script
 from shardcheck.report import annotations, summary
 from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
-
-__all__ = [
-    "FileTarget",
-    "Gate",
-    "ModelTarget",
-    "ScriptCommand",
-    "Target",
-    "find_script",
-    "is_rank_zero",
-    "is_under_torchrun",
-    "jobs",
-]
 
 T = TypeVar("T")
 
@@ -59,14 +50,7 @@ def verify(
     `gate` also holds its plan against a baseline, and with `workload` its peak memory.
     A scenario that cannot be checked raises `BadInput`.
     """
-    options = with_defaults(
-        world_size=world_size,
-        steps=steps,
-        backend=backend,
-        device=device,
-        timeout=timeout,
-        strict=strict,
-    )
+    options = with_defaults(world_size, steps, backend, device, timeout, strict)
     workload = workload or (gate.workload if gate else None)
     job = jobs.VerifyJob(ScenarioTarget(scenario), options, workload, with_plan=gate is not None)
     return published(check(job, gate))
@@ -104,14 +88,7 @@ def verify_script(
     """
     if isinstance(args, str):
         raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
-    options = with_defaults(
-        world_size=world_size,
-        steps=steps,
-        backend=backend,
-        device=device,
-        timeout=timeout,
-        strict=strict,
-    )
+    options = with_defaults(world_size, steps, backend, device, timeout, strict)
     found = find_script(os.fspath(script), module)
     config_file = None if config is None else os.fspath(config)
     command = ScriptCommand(found, tuple(map(str, args)), config_file, shrink)
@@ -122,7 +99,7 @@ def make_plan(
     scenario: Scenario, *, world_size: int | None = None, timeout: float | None = None
 ) -> Report:
     """The units that FSDP builds at full size, and a step's collectives, in `report.plan`."""
-    options = with_defaults(world_size=world_size, timeout=timeout)
+    options = with_defaults(world_size, timeout=timeout)
     return published(check(jobs.PlanJob(ScenarioTarget(scenario), options, None)))
 
 
@@ -145,7 +122,7 @@ def predict_memory(
 
     Above `limit`, in bytes or as in "80GiB", the report fails and lists the remedies.
     """
-    options = with_defaults(world_size=world_size, timeout=timeout)
+    options = with_defaults(world_size, timeout=timeout)
     workload = Workload(
         seq_len, batch_size, checkpointing, forward_only, eval, unpadded, load, cpu_kernels
     )
@@ -168,8 +145,9 @@ def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
     return client.run_job(job, on_progress)
 
 
-def with_defaults(**given: Any) -> Options:
-    """`defaults`, with those of the given options that are not None."""
+def with_defaults(*in_order: Any, **by_name: Any) -> Options:
+    """Takes the arguments of `Options`. Where one is None or missing, `defaults` has its value."""
+    given = dict(zip(vars(defaults), in_order, strict=False)) | by_name
     return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +81,7 @@ class Origin:
     def added_to(self, report: Report) -> Report:
         for check in self.checks:
             report = report.with_check(check, (f for f in self.findings if f.check == check))
-        return replace(report, notes=(*report.notes, *self.notes))
+        return report.with_notes(*self.notes)
 
 
 @dataclass(frozen=True)

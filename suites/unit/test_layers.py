@@ -28,6 +28,7 @@ def test_the_doors_the_judge_the_reports_and_the_data_import_no_torch():
 
 @pytest.mark.parametrize("door", ["cli", "pytest_plugin"])
 def test_a_door_reaches_the_engine_only_through_the_api(door):
+    # `explain` prints the judge's table of causes.
     allowed = {door, "api", "data", "errors", "judge", "options", "patching", "report", "scenario"}
     for file in (SOURCE / door).glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):

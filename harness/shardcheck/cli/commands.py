@@ -82,7 +82,7 @@ def run(
 def plan(target: Target, workload: Workload | None, options: Options, outputs: Outputs) -> int:
     """Show the units that FSDP builds, and what a step sends.
 
-    It is a dry run of the full-size model on any number of ranks. It computes nothing and uses
+    It is a dry run of the full-size model on up to 65,536 ranks. It computes nothing and uses
     no device, so --steps, --backend and --device have no effect.
     """
     job = api.jobs.PlanJob(target, options, workload or outputs.recorded_workload)
@@ -116,7 +116,7 @@ def memory(
 ) -> int:
     """Predict each rank's GPU memory, with no GPU.
 
-    It is a dry run of the full-size model on any number of ranks: loading, wrapping and two
+    It is a dry run of the full-size model on up to 65,536 ranks: loading, wrapping and two
     steps. It uses no device, so --steps, --backend and --device have no effect.
     """
     workload = replace(workload or Workload(), **workload_fields)

@@ -11,10 +11,9 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Span, Text
 
-from shardcheck.api import Gate, check, is_rank_zero
+from shardcheck.api import Gate, Job, check, is_rank_zero
 from shardcheck.data.finding import Location
 from shardcheck.errors import BadInput
-from shardcheck.launch.protocol import Job
 from shardcheck.report import annotations, files
 from shardcheck.report.model import Report
 from shardcheck.report.text import render

@@ -72,15 +72,9 @@ class PlanJob:
 
 
 @dataclass(frozen=True)
-class MemoryJob:
-    target: Target
-    options: Options
+class MemoryJob(PlanJob):
     workload: Workload
     limit_bytes: int | None
-
-    @property
-    def warm(self) -> tuple[str, ...]:
-        return _DRY_RUNS, *self.target.warm
 
     def run(self) -> Report:
         from shardcheck.plan.prediction import memory_report

@@ -2,9 +2,7 @@
 
 import contextlib
 import pkgutil
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shardcheck.data.libraries import library_of
 from shardcheck.engine.experiments import Check
@@ -17,14 +15,16 @@ from shardcheck.programs.script.program import ScriptProgram
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.report.model import Report
 
-if TYPE_CHECKING:
-    from shardcheck.hf.config.launch_config import LaunchConfig
-
 RANKS = 2
 
 
 def check_script(command: ScriptCommand, options: Options) -> Report:
-    config = _read_config(command, options)
+    config = None
+    if command.config is not None:
+        # A plain script need not wait for accelerate and transformers.
+        from shardcheck.hf.config.reading import read_config
+
+        config = read_config(command.config, world_size=options.world_size)
     _import_once(command)
     ranks = options.world_size or (config.world_size if config else RANKS)
     steps = options.steps or DEFAULT_STEPS
@@ -39,18 +39,12 @@ def check_script(command: ScriptCommand, options: Options) -> Report:
     if config:
         # Trainer's settings also depend on the script's arguments, so the ranks have noted them.
         notes = config.file_notes if config.kind == "trainer" else config.notes
-        report = replace(report, notes=(*report.notes, *notes))
-        report = report.with_check("config", config.findings)
-    return replace(report, notes=(*report.notes, *_hints(command, report)))
-
-
-def _read_config(command: ScriptCommand, options: Options) -> "LaunchConfig | None":
-    if command.config is None:
-        return None
-    # A plain script need not wait for accelerate and transformers.
-    from shardcheck.hf.config.reading import read_config
-
-    return read_config(command.config, world_size=options.world_size)
+        return report.with_notes(*notes).with_check("config", config.findings)
+    takes_config = any(library_of(name).takes_config for name in command.script.imports)
+    if "not-sharded" in report.causes and takes_config:
+        hint = "If an accelerate config switches FSDP on for this script, pass it as --config."
+        return report.with_notes(hint)
+    return report
 
 
 def _import_once(command: ScriptCommand) -> None:
@@ -66,9 +60,3 @@ def _import_once(command: ScriptCommand) -> None:
         # The script may never reach this import. If it does, it meets the error itself.
         with contextlib.suppress(Exception):
             pkgutil.resolve_name(name)
-
-
-def _hints(command: ScriptCommand, report: Report) -> Iterator[str]:
-    takes_config = any(library_of(name).takes_config for name in command.script.imports)
-    if "not-sharded" in report.causes and takes_config and command.config is None:
-        yield "If an accelerate config switches FSDP on for this script, pass it as --config."

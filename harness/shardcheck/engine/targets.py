@@ -9,21 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from shardcheck.errors import BadInput, closest, reason_of
 from shardcheck.launch.protocol import announce
 from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.options import Options
 from shardcheck.scenario import Scenario
-
-
-class Target(Protocol):
-    @property
-    def warm(self) -> tuple[str, ...]:
-        """The modules that the server should import before a job loads this target."""
-
-    def load(self, options: Options) -> Scenario: ...
 
 
 @dataclass(frozen=True)
@@ -157,6 +149,9 @@ class FileTarget:
                 "leave FSDP and process groups to the scenario's functions.",
             ) from None
 
+
+Target = ScenarioTarget | ModelTarget | FileTarget
+"""A job calls its `load`, once the server has imported the modules that its `warm` names."""
 
 _file_target = functools.cache(FileTarget)
 

@@ -17,6 +17,7 @@ from torch.jit import _builtins
 from torch.utils import _device
 
 from shardcheck.patching import Function, converting, patch, patch_everywhere, returning
+from shardcheck.patching.user_only import show_to_users
 
 _CUDA_NAME = re.compile(r"cuda(:\d+)?")
 _OTHER_FACTORIES = (
@@ -93,8 +94,8 @@ def move_to_cpu(place: DeviceMap) -> None:
         patch(dist, name, converting(1, "input_tensor", _flat))
 
 
-def wrap_gpu_indices(count: int) -> DeviceMap:
-    """For ranks that share `count` GPUs: `cuda:N` becomes GPU N modulo `count`.
+def wrap_gpu_indices(count: int, ranks: int) -> DeviceMap:
+    """For `ranks` that share `count` GPUs: `cuda:N` becomes GPU N modulo `count`.
 
     Each rank keeps its own LOCAL_RANK, which programs use as the index of the rank's GPU. Returns
     the map, for the integrations whose libraries pass a device straight to native code.
@@ -115,6 +116,9 @@ def wrap_gpu_indices(count: int) -> DeviceMap:
     patch(torch.cuda, "get_rng_state", converting(0, "device", place))
     patch(torch.cuda, "set_rng_state", converting(1, "device", place))
     patch(dist, "barrier", converting(2, "device_ids", convert_ids))
+    # A script that spawns one process for each GPU would otherwise be checked on a single rank.
+    for module in (torch.cuda, torch.accelerator):
+        show_to_users(module, {"device_count": lambda: ranks}, on_use=lambda: None)
     return place
 
 

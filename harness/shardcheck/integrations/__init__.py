@@ -4,8 +4,8 @@ To support a library, add a module here that calls `register`, and decorates its
 hooks of `hooks.py`. Every process imports all the modules here, so a module must import its
 library, and torch, only inside its functions.
 
-A script may use any version of a library. Where a version that lacks a name does not need the
-patch either, `override` is called with `is_new=True`, so that the script still runs.
+A patch raises if its target is gone, since a version that has renamed it may still need it. Only
+where a version without the name needs no patch is `override` called with `is_new=True`.
 """
 
 import importlib

@@ -16,7 +16,7 @@ def _accept_the_cpu(cuda: Any, place: FakeCuda) -> None:
     import torch.distributed as dist
 
     parallel_devices = staticmethod(lambda devices: [place(index) for index in devices])
-    override(cuda, "num_cuda_devices", dist.get_world_size, is_new=True)
-    override(cuda.CUDAAccelerator, "get_parallel_devices", parallel_devices, is_new=True)
-    override(cuda.CUDAAccelerator, "setup_device", returning(None), is_new=True)
-    override(cuda.CUDAAccelerator, "teardown", returning(None), is_new=True)
+    override(cuda, "num_cuda_devices", dist.get_world_size)
+    override(cuda.CUDAAccelerator, "get_parallel_devices", parallel_devices)
+    override(cuda.CUDAAccelerator, "setup_device", returning(None))
+    override(cuda.CUDAAccelerator, "teardown", returning(None))

@@ -24,7 +24,7 @@ register(
 def _allow_gpu_precisions(training_args: Any, _place: hooks.FakeCuda) -> None:
     """Trainer refuses `bf16=True` and `tf32=True` unless it finds a GPU that has them."""
     for name in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
-        override(training_args, name, returning(True), is_new=True)
+        override(training_args, name, returning(True))
 
 
 @hooks.on_fake_cuda("transformers.modeling_utils")
@@ -39,7 +39,7 @@ def _load_onto_a_real_device(modeling: Any, place: hooks.FakeCuda) -> None:
 
 @hooks.in_script("transformers.utils.hub")
 def _push_nothing(hub: Any, _rank: hooks.ScriptRank) -> None:
-    override(hub.PushToHubMixin, "push_to_hub", returning(None), is_new=True)
+    override(hub.PushToHubMixin, "push_to_hub", returning(None))
 
 
 @hooks.in_script("transformers.integrations.integration_utils")

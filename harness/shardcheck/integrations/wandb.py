@@ -19,4 +19,4 @@ def _disable(wandb: Any, _rank: ScriptRank) -> None:
     # If wandb is not installed, `import wandb` can still find a `wandb` folder of old logs.
     if hasattr(wandb, "init"):
         patch(wandb, "init", init)
-        override(wandb, "login", returning(True), is_new=True)
+        override(wandb, "login", returning(True))

@@ -4,29 +4,15 @@ Findings of equal severity are listed in the order of this table: by module as b
 module in the order of definition.
 """
 
+import importlib
+
 from shardcheck.judge.cause import Cause
-from shardcheck.judge.causes import (
-    checkpointing,
-    coordination,
-    forward,
-    gradients,
-    initialisation,
-    optimizers,
-    static,
-    wrapping,
-)
+
+# The modules of `causes/`, in the order in which their findings are listed.
+_MODULES = "checkpointing coordination forward gradients initialisation optimizers wrapping static"
 
 CAUSES: dict[str, Cause] = {}
-for _module in (
-    checkpointing,
-    coordination,
-    forward,
-    gradients,
-    initialisation,
-    optimizers,
-    wrapping,
-    static,
-):
-    for _value in vars(_module).values():
+for _name in _MODULES.split():
+    for _value in vars(importlib.import_module(f"{__package__}.causes.{_name}")).values():
         if isinstance(_value, Cause):
             CAUSES[_value.id] = _value

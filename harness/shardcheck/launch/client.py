@@ -21,13 +21,7 @@ from shardcheck.errors import BadInput, InternalError
 from shardcheck.launch.isolation import await_answer
 from shardcheck.launch.pickling import Deferred, dumps
 from shardcheck.launch.processes import kill_group
-from shardcheck.launch.protocol import (
-    Answer,
-    Job,
-    Request,
-    TouchedDriver,
-    imported_libraries,
-)
+from shardcheck.launch.protocol import Answer, Job, Request, TouchedDriver, imported_libraries
 from shardcheck.launch.scratch import remove_scratch
 from shardcheck.launch.server import serve
 

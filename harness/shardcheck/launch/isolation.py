@@ -18,7 +18,7 @@ from shardcheck.errors import BadInput, InternalError
 from shardcheck.launch.forking import fork
 from shardcheck.launch.pickling import Deferred
 from shardcheck.launch.processes import kill_tree
-from shardcheck.launch.protocol import Answer, Progress, announce, current_job, imported_libraries
+from shardcheck.launch.protocol import Answer, announce, current_job, imported_libraries
 from shardcheck.patching.versions import moved_api
 
 T = TypeVar("T")
@@ -58,10 +58,10 @@ def await_answer(
     with contextlib.suppress(EOFError, ConnectionError):
         while time.monotonic() < deadline:
             if channel.poll(min(deadline - time.monotonic(), 60)):
-                message: Answer | Progress = channel.recv()
+                message: Answer | str = channel.recv()
                 if isinstance(message, Answer):
                     return message
-                on_progress(message.text)
+                on_progress(message)
         raise ForkFailed(f"it had not finished at the timeout of {timeout:g} s")
     return None
 
@@ -72,7 +72,7 @@ def _answer_deferred(function: Deferred[Callable[[], Any]], descriptor: int) -> 
 
 def answer(function: Callable[[], object], channel: Connection) -> None:
     """Calls `function` in this fork, and sends its progress and its result to the parent."""
-    current_job.tell = lambda text: channel.send(Progress(text))
+    current_job.tell = channel.send
     inherited = set(sys.modules)
     value: object = None
     error: Exception | None = None

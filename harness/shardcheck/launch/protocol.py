@@ -41,12 +41,9 @@ class TouchedDriver:
 
 
 @dataclass(frozen=True)
-class Progress:
-    text: str
-
-
-@dataclass(frozen=True)
 class Answer:
+    """A fork's last message. Those before it are text, which says how far it has come."""
+
     value: object
     error: Exception | None
     imported: tuple[str, ...]

@@ -163,7 +163,7 @@ def _load(rank: Rank, deferred: Deferred[RankTask]) -> RankTask:
         # With these set, a top-level `Accelerator()` would wait for a group of its own.
         for name in as_under_torchrun(rank.index, rank.world_size):
             del os.environ[name]
-    _seed(_SEED)
+    seed_everything(_SEED)
     task = deferred.get()
     os.environ.update(rank.placement.environment(rank.index))
     if rank.placement.gpus:
@@ -183,13 +183,13 @@ def _join(rank: Rank) -> None:
         backend = groups.NCCL_AND_GLOO
     _make_repeatable()
     # Forks share their random state, which would hide replicas that are never synchronised.
-    _seed(_SEED + rank.index)
+    seed_everything(_SEED + rank.index)
     groups.join_default_group(backend, store, rank.index, rank.world_size)
     if placement.gpus:
         on_gpu.try_collective(placement.backend, rank.end)
 
 
-def _seed(seed: int) -> None:
+def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

@@ -7,12 +7,14 @@ the rest belongs in a rank or a dry run, which are thrown away.
 [Note: The order of patches]
 A later patch wraps an earlier one, and so sees a call first. A rank applies them in this order:
 
-1. The device (`launch/rank.py`, `programs/program.py`): FSDP on gloo, on the CPU, on shared GPUs.
-2. The oracles: the reference hollows FSDP out.
+1. The device (`launch/rank.py`, `programs/program.py`): FSDP on gloo, on the CPU or on shared GPUs,
+   and the `on_shared_gpus` integrations.
+2. The oracles: the reference hollows FSDP out, and applies the `in_reference` integrations.
 3. The recorder's hooks. They wrap the hollow FSDP, and so report the same events in both runs.
-4. The program (`programs/script/program.py`): the file overlay, the size limit and `--shrink`,
-   the process group and the integrations, fake CUDA, the config, random draws. So a script's
-   arguments have been converted by the time that the recorder and FSDP see them.
+4. The program (`programs/script/program.py`): the file overlay, the trackers, the size limit and
+   `--shrink`, the process group, the `in_script` integrations, fake CUDA and its integrations, the
+   config, random draws, `mp.spawn`. So a script's arguments have been converted by the time that
+   the recorder and FSDP see them.
 
 Patches that wait for an import keep this order among themselves. A wrapper that needs to know who
 called it asks `caller`, which does not depend on how many others lie around it.
@@ -24,10 +26,9 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardcheck.patching.user_code import module_of, stack
 from shardcheck.patching.versions import changed_api
@@ -37,8 +38,7 @@ Function = Callable[..., Any]
 _EARLY_BINDERS = ("glob", "pathlib", "tempfile")
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
     target: str
     file: str
     line: int

@@ -4,12 +4,10 @@ import functools
 import gc
 import math
 import os
-import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -23,6 +21,7 @@ from shardcheck.fake_cuda.runtime import imitate_cuda
 from shardcheck.integrations.hooks import on_fake_cuda
 from shardcheck.launch.isolation import ForkFailed, in_fork
 from shardcheck.launch.protocol import announce
+from shardcheck.launch.rank import seed_everything
 from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.options import Workload, require_count
 from shardcheck.parallel.fsdp import is_fsdp_module
@@ -229,8 +228,7 @@ def _become_rank_zero(world_size: int, workload: Workload) -> None:
     on_cpu = DeviceMap(torch.device("cpu"), on_use=lambda: None)
     imitate_cuda(on_cpu)
     on_fake_cuda.apply(on_cpu)
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
+    seed_everything(0)
     torch.compiler.set_stance("force_eager")
     # Garbage collection frees tensors, so for a repeatable peak it runs only when we call it.
     gc.freeze()

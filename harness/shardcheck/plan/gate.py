@@ -45,7 +45,7 @@ class Gate:
         """The report with the `baseline` check. An update writes only after a pass."""
         if report.plan is None:
             doubt = f"There is no plan to compare with {self.path}."
-            return _skipped(replace(report, doubts=(*report.doubts, doubt)))
+            return replace(report, doubts=(*report.doubts, doubt)).with_skipped(_BASELINE_CHECK)
         current = Baseline(report.plan, self._peak_of(report))
         changes: list[PlanChange] = []
         if self._recorded:
@@ -68,12 +68,13 @@ class Gate:
 
     def _record(self, report: Report, current: Baseline) -> Report:
         if not report.ok:
-            return _skipped(_noted(report, f"{self.path} was not written: the run did not pass."))
+            note = f"{self.path} was not written: the run did not pass."
+            return report.with_notes(note).with_skipped(_BASELINE_CHECK)
         if self._recorded and baseline.serialize(self._recorded) == baseline.serialize(current):
-            return _noted(report, f"{self.path} is up to date.").with_check(_BASELINE_CHECK)
+            return report.with_notes(f"{self.path} is up to date.").with_check(_BASELINE_CHECK)
         files.write(self.path, baseline.serialize(current))
         accepted = [f"Accepted: {change.text}." for change in report.plan_changes]
-        return _noted(report, f"Wrote {self.path}.", *accepted).with_check(_BASELINE_CHECK)
+        return report.with_notes(f"Wrote {self.path}.", *accepted).with_check(_BASELINE_CHECK)
 
     def _failure(self, changes: list[PlanChange]) -> Finding:
         # A late import: `import shardcheck` imports this module, and must not load the judge.
@@ -86,11 +87,3 @@ class Gate:
         lines = [f"The plan differs from {self.path}", *(each.text for each in changes)]
         fix = f"if the change is meant, accept it: {self._accept}"
         return Finding(_BASELINE_CHECK, "error", "\n".join(lines), fix, PLAN_CHANGED.id)
-
-
-def _noted(report: Report, *notes: str) -> Report:
-    return replace(report, notes=(*report.notes, *notes))
-
-
-def _skipped(report: Report) -> Report:
-    return replace(report, checks={**report.checks, _BASELINE_CHECK: "skipped"})

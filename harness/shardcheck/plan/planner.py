@@ -78,7 +78,7 @@ def _with_results(report: Report, setup: DryRunSetup, run: DryRun, with_memory: 
     notes = [run.batch] if with_memory and run.batch else []
     notes += run.assumptions.values()
     memory = run.memory if with_memory else None
-    return replace(report, plan=plan, memory=memory, notes=(*report.notes, *notes))
+    return replace(report, plan=plan, memory=memory).with_notes(*notes)
 
 
 def _with_failure(report: Report, failure: DryRunFailure, is_doubt: bool) -> Report:
@@ -86,7 +86,7 @@ def _with_failure(report: Report, failure: DryRunFailure, is_doubt: bool) -> Rep
     text = f"The dry run at full size stopped{failure.where}: {failure.error}"
     if is_doubt:
         return replace(report, doubts=(*report.doubts, text))
-    return replace(report, notes=(*report.notes, f"No collectives were recorded. {text}"))
+    return report.with_notes(f"No collectives were recorded. {text}")
 
 
 def _crash(failure: DryRunFailure) -> Finding:

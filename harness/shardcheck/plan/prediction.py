@@ -39,20 +39,16 @@ def memory_report(
     report = report_of(setup, run, options, with_memory=True)
     report = replace(report, plan=report.plan and replace(report.plan, candidates=()))
     if run.memory is None:
-        return _unchecked(report)
+        return report.with_skipped(_MEMORY_CHECK)
     memory = replace(run.memory, limit_bytes=limit)
     if limit is not None and memory.needed_bytes > limit:
         memory = replace(memory, remedies=try_remedies(setup, run, limit))
-    report = replace(report, memory=memory, notes=(*report.notes, *_notes(run)))
+    report = replace(report, memory=memory).with_notes(*_notes(run))
     if not (workload.forward_only or run.optimizer_steps):
         doubt = "No optimizer took a step, so the peak lacks its state."
         report = replace(report, doubts=(*report.doubts, doubt))
     report = report.with_check(_MEMORY_CHECK, _findings(run, memory))
-    return _unchecked(report) if limit is None else report
-
-
-def _unchecked(report: Report) -> Report:
-    return replace(report, checks={**report.checks, _MEMORY_CHECK: "skipped"})
+    return report.with_skipped(_MEMORY_CHECK) if limit is None else report
 
 
 def _notes(run: DryRun) -> Iterator[str]:

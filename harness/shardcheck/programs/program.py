@@ -74,6 +74,6 @@ def adapt_fsdp_to(placement: Placement) -> None:
         enable_fsdp_on_cpu()
     set_ranks_per_node(placement.ranks_per_node)
     if placement.shares_gpus:
-        on_shared_gpus.apply(wrap_gpu_indices(len(placement.gpus)))
+        on_shared_gpus.apply(wrap_gpu_indices(len(placement.gpus), placement.local_ranks))
     if placement.backend == "gloo":
         divide_after_summing()

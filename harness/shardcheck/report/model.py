@@ -77,6 +77,12 @@ class Report:
         checks: dict[str, Outcome] = {**self.checks, check: "fail" if failed else "pass"}
         return replace(self, checks=checks, findings=self.findings + added)
 
+    def with_skipped(self, check: str) -> "Report":
+        return replace(self, checks={**self.checks, check: "skipped"})
+
+    def with_notes(self, *notes: str) -> "Report":
+        return replace(self, notes=(*self.notes, *notes))
+
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
         result = {

@@ -41,6 +41,13 @@ def test_accents_and_curly_quotes_in_a_comment(encoding, tmp_path):
     assert any("itself cannot open" in note for note in config.notes) == (encoding == "cp1252")
 
 
+def test_an_accent_in_a_value_of_a_cp1252_file(tmp_path):
+    path = tmp_path / "fsdp1.yaml"
+    text = "main_training_function: cr\u00e9\u00e9\n" + (CONFIGS / path.name).read_text()
+    path.write_text(text, encoding="cp1252")
+    assert any("cannot open" in note for note in assert_reads_like_the_clean_file(path).notes)
+
+
 def test_a_replacement_character_is_valid_utf_8(tmp_path):
     path = tmp_path / "fsdp1.yaml"
     path.write_text("# Ren\ufffde\n" + (CONFIGS / path.name).read_text(), encoding="utf-8")
@@ -52,7 +59,6 @@ def test_a_replacement_character_is_valid_utf_8(tmp_path):
     [
         ("fsdp1.yaml", "'no'", "\u2018no\u2019", 2),
         ("fsdp1.yaml", "  fsdp_", "\u00a0\u00a0fsdp_", 6),
-        ("fsdp1.yaml", "fsdp_version: 1", f"{CLASSES}: D\u00e9codeur", 6),
         ("trainer.json", '"version"', "\u201cversion\u201d", 2),
     ],
 )

@@ -1,16 +1,6 @@
 """One finding for one fault, with its symptoms under it, and in a fixed order."""
 
-from fixtures.traces import (
-    BIAS_1,
-    EMBED,
-    HEAD,
-    NAMES,
-    WEIGHT_0,
-    WEIGHT_1,
-    Case,
-    diagnosis,
-    symptom,
-)
+from fixtures.traces import BIAS_1, EMBED, HEAD, NAMES, WEIGHT_0, WEIGHT_1, Case, diagnosis, symptom
 from shardcheck.judge.folding import fold
 
 

@@ -1,6 +1,7 @@
 """What a rank does on a GPU, as far as a CPU can show it. suites/gpu runs the real thing."""
 
 import functools
+import multiprocessing
 import os
 import pickle
 
@@ -16,6 +17,7 @@ from shardcheck import assert_parity
 from shardcheck.fake_cuda.devices import wrap_gpu_indices
 from shardcheck.launch import groups, on_gpu
 from shardcheck.launch.placement import Placement
+from shardcheck.programs.script.processes import note_spawned_children
 
 GIB = 1 << 30
 
@@ -41,7 +43,8 @@ def test_ranks_that_share_a_gpu_keep_their_local_ranks():
 
 @in_a_job
 def test_the_index_of_a_shared_gpu_wraps_around():
-    wrap_gpu_indices(2)
+    wrap_gpu_indices(2, ranks=4)
+    assert torch.cuda.device_count() == 4
     assert torch._C._nn._parse_to("cuda:3")[0] == torch.device("cuda:1")
     assert torch.cuda.device(torch.device("cuda", 2)).idx == 0
     assert torch.cuda.device(-1).idx == -1
@@ -52,6 +55,16 @@ def test_the_index_of_a_shared_gpu_wraps_around():
     torch._C._cuda_setDevice = seen.append
     torch.cuda.set_device(3)
     assert seen == [1]
+
+
+@in_a_job
+def test_a_worker_that_is_spawned_on_a_gpu_is_noted():
+    notes = []
+    note_spawned_children(notes.append)
+    worker = multiprocessing.get_context("spawn").Process(target=int)
+    worker.start()
+    worker.join()
+    assert "see no file that the script wrote" in notes[0]
 
 
 @in_a_job

@@ -62,13 +62,15 @@ def the_rarer_patches():
     from shardcheck.launch import on_gpu
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
     from shardcheck.programs.script.config import _note_trainer_overrides
+    from shardcheck.programs.script.processes import note_spawned_children
 
     _note_trainer_overrides(read_config(CONFIGS / "fsdp2.yaml"), print)
     wrap_exactly((), SimpleNamespace(fsdp_version=2))
     pretrained.weigh_before_loading(print)
     add_units(())
     compute_in(torch.bfloat16)
-    wrap_gpu_indices(1)
+    wrap_gpu_indices(1, ranks=2)
+    note_spawned_children(print)
     on_gpu.use_math_attention()
     on_gpu.gather_tensors_one_by_one("CUDA")
     return applied()

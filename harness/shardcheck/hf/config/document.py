@@ -1,6 +1,7 @@
 """Loads a YAML or JSON file within size limits, and remembers the line of each key."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -46,7 +47,7 @@ class Document:
     entries: tuple[Entry, ...]
     is_json: bool
     encoding: str | None
-    """None for a file that is not valid Unicode, of which only comments were lost."""
+    """None for a file that is not valid Unicode, of which only comments and accents were lost."""
 
     def locate(self, key: Key) -> Location:
         """The line of `key`. Of duplicates, the parsers keep the last."""
@@ -66,7 +67,7 @@ def load_document(path: str | Path) -> Document:
         raise BadInput(f"{name} is empty.", "give an accelerate YAML or a Trainer JSON.")
     lost_bytes = encoding == "utf-8" and decoded.encode() != raw
     if lost_bytes:
-        _require_losses_in_comments(name, text)
+        _require_only_accents_lost(name, text)
     suffix = Path(path).suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip()[:1] == "{")
     data, entries = (_parse_json if is_json else _parse_yaml)(name, text)
@@ -87,10 +88,10 @@ def _read(path: Path) -> bytes:
     return raw
 
 
-def _require_losses_in_comments(name: str, text: str) -> None:
-    """A byte that was not decoded is harmless in a comment, but changes a key or a value."""
+def _require_only_accents_lost(name: str, text: str) -> None:
+    """An accent that was not decoded is harmless. A quote or a space changes what the line says."""
     for number, line in enumerate(text.split("\n"), start=1):
-        if "\N{REPLACEMENT CHARACTER}" in line.partition("#")[0]:
+        if re.search("(?<![\\w\ufffd])\ufffd", line.partition("#")[0]):
             raise BadInput(
                 f"{name}:{number}: this line has a character that is not saved as UTF-8, "
                 "such as an accent, a curly quote or a non-breaking space.",

@@ -12,6 +12,7 @@ from shardcheck.errors import BadInput, closest
 from shardcheck.hf.config.document import Document, Key, config_warning
 from shardcheck.hf.config.formats import ACCELERATE, REMOVED, ConfigFormat, edited, value_at
 from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP, Data, Settings
+from shardcheck.judge.causes.static import IGNORED_KEY
 
 _FSDP_CHOICES = (
     *constants.FSDP_AUTO_WRAP_POLICY,
@@ -51,7 +52,7 @@ def ignored_key_warnings(
         if value_at(data, key) is not None and not _takes_effect(fmt, data, settings, key):
             why, fix = _why_ignored(fmt, data, settings, key)
             message, where = f"{fmt.library} ignores {key[-1]}\n{why}", document.locate(key)
-            yield config_warning(cause="ignored-key", message=message, fix=fix, location=where)
+            yield config_warning(cause=IGNORED_KEY.id, message=message, fix=fix, location=where)
 
 
 def _keys_of(data: Data) -> list[Key]:

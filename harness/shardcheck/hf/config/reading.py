@@ -14,6 +14,7 @@ from shardcheck.hf.config.launch_config import LaunchConfig, shape_of
 from shardcheck.hf.config.misread_values import Misreading, corrected, find_misreadings
 from shardcheck.hf.config.settings import Data, Settings
 from shardcheck.hf.policy import require_choices
+from shardcheck.judge.causes.static import FSDP_OFF, MISREAD_VALUE
 from shardcheck.parallel.wrapping import class_names
 
 _DISTRIBUTED_TYPE = ("distributed_type",)
@@ -91,13 +92,15 @@ def _accepted(
 
 def _misread_warning(document: Document, found: Misreading) -> Finding:
     where = Location(document.path, found.line)
-    return config_warning(cause="misread-value", message=found.cause, fix=found.fix, location=where)
+    return config_warning(
+        cause=MISREAD_VALUE.id, message=found.cause, fix=found.fix, location=where
+    )
 
 
 def _fsdp_off(document: Document) -> Finding:
     """Only a warning, because a script may apply FSDP itself. The run shows whether it does."""
     return config_warning(
-        cause="fsdp-off",
+        cause=FSDP_OFF.id,
         message="The config leaves FSDP off\n"
         "Its distributed_type is not FSDP, so accelerate reads no key under fsdp_config.",
         fix="set distributed_type: FSDP.",

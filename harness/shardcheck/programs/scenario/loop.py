@@ -1,16 +1,15 @@
 """The training loop that shardcheck supplies for a `Scenario`."""
 
 import os
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardcheck.errors import BadInput
 from shardcheck.launch.device import device
+from shardcheck.launch.rank import seed_everything
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.trees import map_tensors
 from shardcheck.scenario import Loop, Scenario
@@ -78,9 +77,7 @@ def _default_step(loop: Loop) -> None:
 def _build_model(scenario: Scenario) -> nn.Module:
     """Builds the model from the same seed on all ranks, then restores this rank's RNG state."""
     rng_state = RandomState.capture()
-    random.seed(_MODEL_SEED)
-    np.random.seed(_MODEL_SEED)
-    torch.manual_seed(_MODEL_SEED)
+    seed_everything(_MODEL_SEED)
     model = _require_module("model", scenario.model())
     rng_state.restore()
     return model

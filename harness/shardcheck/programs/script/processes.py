@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing.context
+import multiprocessing.spawn
 import os
 import pickle
 from collections.abc import Callable
@@ -15,7 +16,15 @@ from torch.distributed.distributed_c10d import BackendConfig
 
 from shardcheck.errors import BadInput, Refuse
 from shardcheck.launch import groups
-from shardcheck.patching import Function, converting, override, patch, patch_everywhere, returning
+from shardcheck.patching import (
+    Function,
+    converting,
+    override,
+    patch,
+    patch_everywhere,
+    patched,
+    returning,
+)
 
 
 class OtherWorldSize(BadInput):
@@ -155,3 +164,12 @@ def fork_all_children() -> None:
     override(context, "_concrete_contexts", dict.fromkeys(context._concrete_contexts, fork))
     override(context._default_context, "_default_context", fork)
     override(context._default_context, "_actual_context", None)
+
+
+def note_spawned_children(note: Callable[[str], None]) -> None:
+    """On a GPU a child may need CUDA, and so cannot be forked in place of being spawned."""
+
+    @patched(multiprocessing.spawn, "get_preparation_data")
+    def prepare(original: Function, name: str) -> Any:
+        note("Spawned workers see no file that the script wrote, unless --device is cpu.")
+        return original(name)

@@ -15,7 +15,12 @@ from shardcheck.patching import Function, when_imported
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.protect import protect_files
 from shardcheck.programs.script.main_module import import_as_spawned_child, run_as_main
-from shardcheck.programs.script.processes import DefaultGroup, fork_all_children, spawn_in_place
+from shardcheck.programs.script.processes import (
+    DefaultGroup,
+    fork_all_children,
+    note_spawned_children,
+    spawn_in_place,
+)
 from shardcheck.programs.script.randomness import announce_draws, repeat_entropy
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.programs.script.trackers import switch_off_trackers
@@ -112,7 +117,9 @@ def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Functi
     reading = _on_paths(lambda path: overlay.view.find(path).source)
     editing, saving = _on_paths(overlay.for_editing), _on_paths(overlay.for_saving)
     in_script.apply(ScriptRank(has_gpu, group.has_nccl, reading, editing, saving, group.joining))
-    if not has_gpu:
+    if has_gpu:
+        note_spawned_children(note)
+    else:
         place = DeviceMap(device(), lambda: note(mapped))
         imitate_cuda(place)
         on_fake_cuda.apply(place)

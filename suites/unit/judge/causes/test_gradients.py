@@ -2,16 +2,7 @@
 
 import pytest
 
-from fixtures.traces import (
-    BIAS_1,
-    FAULT_LINE,
-    HEAD,
-    NAMES,
-    TOLERANCE,
-    WEIGHT_0,
-    WEIGHT_1,
-    Case,
-)
+from fixtures.traces import BIAS_1, FAULT_LINE, HEAD, NAMES, TOLERANCE, WEIGHT_0, WEIGHT_1, Case
 
 
 def clipping(factors, reference, *, point="step", names=NAMES, version=1):
