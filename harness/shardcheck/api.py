@@ -140,7 +140,7 @@ def check(
 
 
 def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
-    from shardcheck.launch import client  # It imports psutil and cloudpickle.
+    from shardcheck.launch import client
 
     return client.run_job(job, on_progress)
 

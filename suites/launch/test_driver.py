@@ -119,9 +119,9 @@ def test_a_server_that_touches_the_driver_while_it_warms_up_is_replaced(sandbox,
     )
     (sandbox.folder / "main.py").write_text(
         "from fixtures.jobs import call_in_job\n"
-        "from shardcheck.launch.driver import may_be_initialised\n"
+        "from shardcheck.launch.forking import driver_may_be_initialised as touched\n"
         "for _ in range(2):\n"
-        "    print(call_in_job(may_be_initialised, warm=['kernels_of_ours']))\n"
+        "    print(call_in_job(touched, warm=['kernels_of_ours']))\n"
     )
     assert run(sys.executable, "main.py") == (0, "False False", ["init other"])
 

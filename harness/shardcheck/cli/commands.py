@@ -1,9 +1,9 @@
-"""The commands that make a report: `verify`, `run`, `plan` and `memory`.
+"""The commands. Each returns its exit code, and its docstring is the text of `--help`.
 
-Each builds a job from its flags, has the warm server run it, and returns the exit code. Their
-docstrings are the text of `--help`.
+All but `explain` build a job from their flags, and have the warm server run it.
 """
 
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +15,9 @@ from shardcheck.api import Target
 from shardcheck.cli.flags import output_flags, run_flags, size_flags, target_flags
 from shardcheck.cli.output import Outputs, coloured, show
 from shardcheck.data.quantities import parse_size
+from shardcheck.errors import BadInput, closest
+from shardcheck.judge.catalogue import CAUSES
+from shardcheck.judge.cause import Cause
 from shardcheck.options import Load, Options, Workload
 from shardcheck.report import files
 
@@ -123,3 +126,39 @@ def memory(
     limit_bytes = None if limit is None else parse_size(limit)
     job = api.jobs.MemoryJob(target, options, workload, limit_bytes)
     return outputs.deliver(outputs.run_job(job, log_progress=True))
+
+
+_WIDTH = 100
+_PAGE_HEAD = """\
+# Causes
+
+A finding names a cause when a rule fits what was recorded. When none fits, `cause` is null and the
+finding gives the first step, parameter and quantity that differ. `shardcheck explain CAUSE` prints
+one entry of this page, and `shardcheck explain --markdown` the page itself."""
+
+
+@click.command()
+@click.argument("cause", required=False)
+@click.option("--markdown", is_flag=True, help="Print every cause, as a page.")
+def explain(cause: str | None, markdown: bool) -> int:
+    """Say what a cause means and how to fix it, or list the causes."""
+    causes = dict(sorted(CAUSES.items()))
+    if markdown:
+        click.echo("\n\n".join([_PAGE_HEAD, *(f"## {_entry(each)}" for each in causes.values())]))
+    elif cause is None:
+        for each in causes.values():
+            mistake = textwrap.shorten(each.mistake, _WIDTH - 24, placeholder="...")
+            click.echo(f"{each.id:24}{mistake}")
+    elif cause in causes:
+        click.echo(_entry(causes[cause]))
+    else:
+        guess = closest(cause, causes)
+        fix = f"did you mean {guess}?" if guess else "`shardcheck explain` lists the causes."
+        raise BadInput(f"{cause} is not a cause.", fix)
+    return 0
+
+
+def _entry(cause: Cause) -> str:
+    paragraphs = cause.mistake, f"Evidence: {cause.evidence}", f"Fix: {cause.fix}"
+    filled = (textwrap.fill(each, _WIDTH, break_on_hyphens=False) for each in paragraphs)
+    return "\n\n".join([cause.id, *filled])

@@ -10,8 +10,7 @@ import click
 from rich.text import Text
 
 from shardcheck import api
-from shardcheck.cli.commands import memory, plan, run, verify
-from shardcheck.cli.explain import explain
+from shardcheck.cli.commands import explain, memory, plan, run, verify
 from shardcheck.cli.output import EXIT_CODES, show
 from shardcheck.errors import BadInput, InternalError
 

@@ -157,6 +157,6 @@ def _to_markdown(report: Report) -> str:
 
 
 def _to_html(report: Report) -> str:
-    from shardcheck.report.html import to_html  # jinja2 is imported only when needed.
+    from shardcheck.report.html import to_html
 
     return to_html([report])

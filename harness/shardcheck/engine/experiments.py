@@ -130,15 +130,10 @@ class Runner:
     @property
     def blank_report(self) -> Report:
         """It says what was run and where, and nothing of the result."""
-        placement = self.placement
-        return Report(
-            self.check.title,
-            placement.backend,
-            placement.devices,
-            placement.world_size,
-            notes=tuple(filter(None, (placement.reason, untested_versions()))),
-            strict=self.check.options.strict,
-        )
+        placement, check = self.placement, self.check
+        report = Report(check.title, placement.backend, placement.devices, placement.world_size)
+        notes = filter(None, (placement.reason, untested_versions()))
+        return replace(report, strict=check.options.strict).with_notes(*notes)
 
     def side_by_side(self, label: str, leader: Run, reference: Program) -> Evidence:
         first, second = self.launch(label, leader, Run(reference, plain=True))

@@ -1,6 +1,5 @@
 """The occasions on which an integration can monkey-patch its library."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -31,12 +30,8 @@ class Hook(Generic[Context]):
 
     def apply(self, context: Context) -> None:
         """Runs each function as soon as its module is imported. The patches cannot be undone."""
-
-        def run(patcher: Patcher[Context], module: Any) -> None:
-            patcher(module, context)
-
         for name, patcher in self._patchers:
-            when_imported(name, functools.partial(run, patcher))
+            when_imported(name, patcher, context)
 
 
 @dataclass(frozen=True)

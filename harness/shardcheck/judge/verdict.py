@@ -10,10 +10,10 @@ from shardcheck.data.trace import Trace
 from shardcheck.judge import checks, endings
 from shardcheck.judge.catalogue import CAUSES
 from shardcheck.judge.cause import CheckName, ComparisonCheck, Symptom
+from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.folding import fold
 from shardcheck.judge.inconclusive import doubts_about
-from shardcheck.judge.joined_batch import joined_batch
 from shardcheck.judge.resume import resume
 from shardcheck.report.model import Outcome, Report
 

@@ -52,7 +52,6 @@ class _Server:
         self.owner = os.getpid()
         self.settings = _import_settings()
         self.wanted = dict.fromkeys(_ALWAYS_WARM)
-        self._sent: set[str] = set()
         self._socket, theirs = socket.socketpair()
         self._control = Connection(os.dup(self._socket.fileno()))
         with _needing_space():
@@ -99,9 +98,8 @@ class _Server:
 
     def _start_job(self, channel: int) -> tuple[int, Path]:
         try:
-            new = [name for name in self.wanted if name not in self._sent]
-            self._control.send(list(filter(_may_warm, new)))
-            self._sent.update(self.wanted)
+            self._control.send(list(filter(_may_warm, self.wanted)))
+            self.wanted.clear()
             socket.send_fds(self._socket, [b"j"], [channel])
             job: tuple[int, Path] | TouchedDriver = self._control.recv()
         except (EOFError, OSError):
@@ -132,6 +130,10 @@ class _Server:
     def _end_of_log(self) -> str:
         self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 4000))
         return bytes(self.log.read()).decode(errors="replace")
+
+    def is_usable(self) -> bool:
+        is_alive = self.owner == os.getpid() and self.process.poll() is None
+        return is_alive and self.settings == _import_settings()
 
     def stop(self) -> None:
         self._control.close()
@@ -197,16 +199,11 @@ def _environment() -> dict[str, str]:
 
 def _ready_server(modules: dict[str, None]) -> _Server:
     global _server
-    if _server is not None and not _is_usable(_server):
+    if _server is not None and not _server.is_usable():
         stop_server()
     _server = _server or _Server()
     _server.wanted.update(modules)
     return _server
-
-
-def _is_usable(server: _Server) -> bool:
-    is_ours = server.owner == os.getpid()
-    return is_ours and server.process.poll() is None and server.settings == _import_settings()
 
 
 @atexit.register

@@ -14,6 +14,7 @@ A child of the spare gets its function by pickle. The job adopts it, and so wait
 it like a child of its own.
 """
 
+import ctypes
 import os
 import pickle
 import signal
@@ -24,13 +25,14 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from shardcheck.launch import driver
 from shardcheck.launch.pickling import dumps
 from shardcheck.launch.processes import adopt_orphans
 
 Child = Callable[..., object]
 """It is called with its file descriptors."""
 
+# What the driver answers before `cuInit`, and what the toolkit's stub of it always answers.
+_NOT_INITIALIZED, _STUB_LIBRARY = 3, 34
 _MOST_DESCRIPTORS = 8
 _spare: socket.socket | None = None
 
@@ -59,7 +61,7 @@ def fork(
     close: Sequence[int] = (),
 ) -> int:
     """Returns the child's pid. It gets `environment` on top of ours, and does not keep `close`."""
-    if on_gpu or driver.may_be_initialised():
+    if on_gpu or driver_may_be_initialised():
         return _fork_from_spare(child, descriptors, {**os.environ, **environment})
     if pid := os.fork():
         return pid
@@ -110,3 +112,18 @@ def _run(child: Child, descriptors: Sequence[int]) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     child(*descriptors)
     os._exit(0)
+
+
+def driver_may_be_initialised() -> bool:
+    """False only if no driver is loaded, or the driver itself says that `cuInit` is yet to come.
+
+    `torch.cuda.is_initialized()` cannot tell: many calls reach `cuInit` and leave it False.
+    """
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    if not hasattr(driver, "cuDeviceGetCount"):
+        return True
+    status = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    return status not in (_NOT_INITIALIZED, _STUB_LIBRARY)

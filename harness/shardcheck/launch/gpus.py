@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from shardcheck.launch import driver
+from shardcheck.launch.forking import driver_may_be_initialised
 from shardcheck.launch.isolation import ForkFailed, in_fork
 from shardcheck.launch.protocol import announce
 
@@ -43,7 +43,7 @@ def _count() -> Gpus:
     problem = ""
     if listed and "MIG-" in listed and count < len(ids):
         problem = f"CUDA opens {count} of the {len(ids)} MIG instance(s) in CUDA_VISIBLE_DEVICES"
-    elif listed != "" and not count and driver.may_be_initialised():
+    elif listed != "" and not count and driver_may_be_initialised():
         try:
             torch.cuda.init()
         except RuntimeError as error:

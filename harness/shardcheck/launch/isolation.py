@@ -31,12 +31,9 @@ class ForkFailed(Exception):
 def in_fork(function: Callable[[], T], timeout: float, *, on_gpu: bool = False) -> T:
     """The fork sees the machine's GPUs only with `on_gpu`."""
     ours, theirs = Pipe()
-    pid = fork(
-        functools.partial(_answer_deferred, Deferred(function)),
-        [theirs.fileno()],
-        environment={} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""},
-        on_gpu=on_gpu,
-    )
+    child = functools.partial(_answer_deferred, Deferred(function))
+    environment = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    pid = fork(child, [theirs.fileno()], environment=environment, on_gpu=on_gpu)
     theirs.close()
     try:
         reply = await_answer(ours, announce, timeout)

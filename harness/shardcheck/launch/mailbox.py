@@ -58,9 +58,8 @@ class _OnlyData(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = getattr(sys.modules.get(module), name, None)
         is_dataclass = isinstance(found, type) and dataclasses.is_dataclass(found)
-        is_record = (
-            is_dataclass and module.startswith("shardcheck.") and "__call__" not in dir(found)
-        )
+        is_ours = module.startswith("shardcheck.")
+        is_record = is_ours and is_dataclass and "__call__" not in dir(found)
         if is_record or found is BadInput:
             return found
         raise pickle.UnpicklingError(f"{module}.{name} is not one of shardcheck's records")

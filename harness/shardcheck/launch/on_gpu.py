@@ -38,10 +38,9 @@ def open_gpu(placement: Placement, index: int) -> Ending | None:
             reason += ", as in exclusive-process mode, where both runs cannot have it"
         return Ending("bad-gpu", f"{name} cannot be used: {reason}")
     # Unless it was asked for, a GPU that is half full is left to the job that fills it.
-    if free < (total // 2 if placement.is_automatic else _LEAST_FREE_BYTES):
-        return Ending(
-            "bad-gpu", f"{name} is busy: {format_bytes(free)} of {format_bytes(total)} are free"
-        )
+    if free < (_LEAST_FREE_BYTES if placement.is_demanded else total // 2):
+        sizes = f"{format_bytes(free)} of {format_bytes(total)}"
+        return Ending("bad-gpu", f"{name} is busy: {sizes} are free")
     return None
 
 

@@ -49,10 +49,10 @@ class Placement:
     gpus: tuple[str, ...] = ()
     """Their ids, as CUDA_VISIBLE_DEVICES gives them; empty on the CPU."""
     reason: str = ""
+    is_demanded: bool = False
+    """The user asked for GPUs, so there is no fall-back to the CPU."""
     cluster: Cluster | None = None
     """Under torchrun. `gpus` are then this node's."""
-    is_automatic: bool = False
-    """The user asked for no backend and no device."""
     nccl_alone: bool = False
     """Under NCCL, the default group takes no CPU tensors, as a script's own would not."""
 
@@ -167,9 +167,8 @@ def on_working_devices(
 
 @contextlib.contextmanager
 def _place(options: Options, world_size: int, gpus: Gpus) -> Iterator[Placement]:
-    is_automatic = not (options.demands_gpus or options.demands_cpu)
     if worker := this_worker():
-        yield _among_workers(options, join(worker, gpus, options.timeout), is_automatic)
+        yield _among_workers(options, join(worker, gpus, options.timeout))
         return
     if world_size > MAX_RANKS:
         raise BadInput(
@@ -178,10 +177,10 @@ def _place(options: Options, world_size: int, gpus: Gpus) -> Iterator[Placement]
         )
     choice = choose(options, world_size, len(gpus.ids), gpus.problem)
     with lease(gpus.ids, choice.gpus) as leased:
-        yield Placement(choice.backend, world_size, leased, choice.reason, None, is_automatic)
+        yield Placement(choice.backend, world_size, leased, choice.reason, options.demands_gpus)
 
 
-def _among_workers(options: Options, cluster: Cluster, is_automatic: bool) -> Placement:
+def _among_workers(options: Options, cluster: Cluster) -> Placement:
     """torchrun's job owns its GPUs, so there is no lease. The node with the fewest decides."""
     members = cluster.members
     poorest = min(members, key=lambda each: len(each.gpus.ids) / each.worker.local_world_size)
@@ -190,4 +189,4 @@ def _among_workers(options: Options, cluster: Cluster, is_automatic: bool) -> Pl
     gpus = members[cluster.worker.rank].gpus.ids if choice.gpus else ()
     nodes = sum(member.worker.local_rank == 0 for member in members)
     reason = f"Joined torchrun's ranks on {counted(nodes, 'node')}. {choice.reason}".rstrip()
-    return Placement(choice.backend, len(members), gpus, reason, cluster, is_automatic)
+    return Placement(choice.backend, len(members), gpus, reason, options.demands_gpus, cluster)

@@ -125,7 +125,7 @@ def serve_rank_zero(forks: Forks, cluster: Cluster, runs: int) -> list[list[Rank
                 if order.kind == "finish":
                     if order.logs is None:
                         raise BadInput("Rank 0 ended the check.", "see its message.")
-                    return order.logs
+                    return list(order.logs)
                 if order.kind != "wait":
                     outbox.send(Relayed(_obey(order, forks), is_reply=True))
             if orders.idle_for > SILENCE:

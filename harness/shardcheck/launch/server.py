@@ -19,8 +19,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shardcheck.launch import driver
-from shardcheck.launch.forking import start_spare
+from shardcheck.launch.forking import driver_may_be_initialised, start_spare
 from shardcheck.launch.isolation import answer
 from shardcheck.launch.processes import adopt_orphans, end_descendants, end_job, exit_now
 from shardcheck.launch.protocol import Request, TouchedDriver, current_job
@@ -66,7 +65,7 @@ def _warm(modules: Iterable[str]) -> TouchedDriver | None:
             # A job that needs a broken module meets the error itself, and reports it.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-            if driver.may_be_initialised():
+            if driver_may_be_initialised():
                 return TouchedDriver(name)
     gc.freeze()
     gc.enable()

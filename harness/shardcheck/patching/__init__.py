@@ -171,12 +171,12 @@ def returning(value: object) -> Function:
     return lambda *_args, **_kwargs: value
 
 
-def when_imported(name: str, action: Callable[[Any], None]) -> None:
-    """Calls `action` with the module: now if it is imported, or else as soon as it is."""
+def when_imported(name: str, action: Callable[..., None], *args: object) -> None:
+    """Calls `action(module, *args)`: now if the module is imported, or else as soon as it is."""
     if name in sys.modules:
-        action(sys.modules[name])
+        action(sys.modules[name], *args)
     else:
-        sys.meta_path.insert(0, _ImportWatcher(name, action))
+        sys.meta_path.insert(0, _ImportWatcher(name, lambda module: action(module, *args)))
 
 
 class _ImportWatcher:

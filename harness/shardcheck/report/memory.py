@@ -6,7 +6,7 @@ from rich.text import Text
 
 from shardcheck.data.memory import NOT_COUNTED, PARTS, Memory, Moment, Part, Remedy
 from shardcheck.data.quantities import format_bytes
-from shardcheck.options import Workload as Workload  # Programs import it from here too.
+from shardcheck.options import Workload as Workload
 from shardcheck.report.columns import aligned
 
 _BAR_WIDTH = 60

@@ -63,7 +63,7 @@ class Report:
         return [finding.cause for finding in self.findings if finding.cause]
 
     def __str__(self) -> str:
-        from shardcheck.report.text import render  # That module imports this one, and rich.
+        from shardcheck.report.text import render
 
         return render(self).plain
 

@@ -111,7 +111,7 @@ def test_a_rank_says_why_its_gpu_will_not_do(
     monkeypatch.setattr(torch.cuda, "set_device", set_device)
     monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GIB, 16 * GIB))
-    ending = on_gpu.open_gpu(Placement("nccl", 2, ("4", "5"), is_automatic=is_automatic), 1)
+    ending = on_gpu.open_gpu(Placement("nccl", 2, ("4", "5"), is_demanded=not is_automatic), 1)
     assert (ending and ending.kind) == kind
     assert words in (ending.error if ending else "")
 

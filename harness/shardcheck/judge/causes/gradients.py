@@ -9,8 +9,8 @@ from shardcheck.data.events import RankLog
 from shardcheck.data.facts import Clipped, OutputModified, TokensWeighed, Unfrozen, Untied
 from shardcheck.data.trace import Difference, Step
 from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
+from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.evidence import Evidence, Mismatch
-from shardcheck.judge.joined_batch import joined_batch
 from shardcheck.judge.phrases import at, listed, subject
 
 # Two ranks' clipping factors are the same if they differ by less than this fraction.

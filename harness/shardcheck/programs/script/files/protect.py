@@ -10,15 +10,18 @@ import ctypes
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from shardcheck.data.libraries import LIBRARIES
 from shardcheck.patching import Function, converting, patch
+from shardcheck.patching.user_code import is_called_from
 from shardcheck.programs.script.files import landlock
-from shardcheck.programs.script.files.caches import Caches
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.redirect import redirect_files
+from shardcheck.programs.script.files.view import Node, is_under
 
 _DEVICES = ("/dev", "/proc")
 
@@ -78,3 +81,40 @@ def _redirect_dynamic_loader(overlay: Overlay) -> None:
 
     patch(ExtensionFileLoader, "create_module", create_module)
     patch(ctypes.CDLL, "__init__", converting(1, "name", locate))
+
+
+_MODEL_FILES = frozenset({"blobs", "snapshots"})
+"""The folders of the Hugging Face cache that hold a model's files."""
+
+
+class Caches:
+    """Decides which changes bypass the overlay, so that a download need not be repeated."""
+
+    def __init__(self) -> None:
+        # A "cache" that holds the user's project is not safe to write in.
+        project = os.path.realpath(Path.cwd())
+        folders = []
+        for library in LIBRARIES.values():
+            with suppress(ImportError):  # The library is not installed.
+                folders += library.cache_folders()
+        folders = [os.path.realpath(Path(folder).expanduser()) for folder in folders]
+        self.folders = [folder for folder in folders if not is_under(project, folder)]
+        for folder in self.folders:
+            with suppress(OSError):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+
+    def shares(self, node: Node) -> bool:
+        """Whether to change `node` for real.
+
+        Any code may add a new file to a cache. Only the library that manages the cache may change
+        an existing file, or add to a model's files.
+        """
+        for folder in self.folders:
+            if is_under(node.path, folder):
+                is_model = _MODEL_FILES.intersection(node.path[len(folder) :].split("/"))
+                return not (node.mode or is_model) or _is_called_by_cache_library()
+        return False
+
+
+def _is_called_by_cache_library() -> bool:
+    return any(is_called_from(*library.cache_keepers) for library in LIBRARIES.values())
