@@ -52,6 +52,7 @@ class _Server:
         self.owner = os.getpid()
         self.settings = _import_settings()
         self.wanted = dict.fromkeys(_ALWAYS_WARM)
+        self._sent: set[str] = set()
         self._socket, theirs = socket.socketpair()
         self._control = Connection(os.dup(self._socket.fileno()))
         with _needing_space():
@@ -98,8 +99,9 @@ class _Server:
 
     def _start_job(self, channel: int) -> tuple[int, Path]:
         try:
-            self._control.send(list(filter(_may_warm, self.wanted)))
-            self.wanted.clear()
+            new = [name for name in self.wanted if name not in self._sent]
+            self._control.send(list(filter(_may_warm, new)))
+            self._sent.update(self.wanted)
             socket.send_fds(self._socket, [b"j"], [channel])
             job: tuple[int, Path] | TouchedDriver = self._control.recv()
         except (EOFError, OSError):
