@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [slow, sweep, properties, torch 2.11, torch 2.14]
+        job: [slow, sweep, properties, integrations, torch 2.11, torch 2.14]
     steps:
       - uses: actions/checkout@v5
         with:

@@ -69,7 +69,7 @@ class Workload:
     load: Load = "auto"
     """`device`: whole, before it is wrapped. `meta`: one unit at a time."""
     cpu_kernels: bool = False
-    """Take the CPU's dropout and optimizers, to compare with a run there."""
+    """Predict with the CPU's dropout and optimizer kernels, to compare with a measured CPU run."""
 
     def __post_init__(self) -> None:
         if self.seq_len is not None:

@@ -15,7 +15,7 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _STRATEGIES = {
-    # By whether it has replicas, and whether it reshards after forward.
+    # The key is (whether it is HSDP, reshard_after_forward).
     (False, True): fsdp.ShardingStrategy.FULL_SHARD,
     (False, False): fsdp.ShardingStrategy.SHARD_GRAD_OP,
     (True, True): fsdp.ShardingStrategy.HYBRID_SHARD,

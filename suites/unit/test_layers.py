@@ -13,6 +13,8 @@ import shardcheck
 from fixtures.processes import ROOT
 from shardcheck.api import ModelTarget, jobs
 from shardcheck.data.libraries import LIBRARIES
+from shardcheck.judge.catalogue import CAUSES
+from shardcheck.judge.cause import Cause
 
 SOURCE = Path(shardcheck.__file__).parent
 
@@ -42,6 +44,12 @@ def test_every_module_that_a_job_has_the_server_import_exists():
         names.update(jobs.VerifyJob(target, None, None, False).warm)
         names.update(jobs.PlanJob(target, None, None).warm)
     assert all(map(importlib.util.find_spec, names))
+
+
+def test_every_module_of_causes_is_in_the_catalogue():
+    for file in (SOURCE / "judge/causes").glob("[!_]*.py"):
+        members = vars(importlib.import_module(f"shardcheck.judge.causes.{file.stem}")).values()
+        assert {each.id for each in members if isinstance(each, Cause)} <= CAUSES.keys()
 
 
 def test_the_oldest_tested_versions_are_those_that_pip_is_told():

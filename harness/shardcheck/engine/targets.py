@@ -90,7 +90,7 @@ class FileTarget:
 
         announce("building the scenario")
         path = self.path.absolute()
-        # A rank that is no fork of this process runs the file again, with all its side effects.
+        # Ranks that the spare forks get these functions by running the file, side effects and all.
         for field, function in self._functions.items():
             pickle_as(function, functools.partial(_load_function, path, self.name, field))
         return self._scenario

@@ -1,7 +1,9 @@
 """One module for each library: what shardcheck knows of the library, and how it patches it.
 
-To support a library, add a module here that calls `register`, and decorates its patches with the
-hooks of `hooks.py`. Every process imports all the modules here, so a module must import its
+To support a library, add a module here. It decorates its patches with the hooks of `hooks.py`, and
+calls `register` if any field of `Library` applies.
+
+Every process imports all the modules here, so a module must import its
 library, and torch, only inside its functions.
 
 A patch raises if its target is gone, since a version that has renamed it may still need it. Only

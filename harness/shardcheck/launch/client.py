@@ -167,7 +167,7 @@ def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
 def _run_on_any_server(
     request: Request, modules: dict[str, None], on_progress: Callable[[str], None]
 ) -> Answer:
-    """Replaces a server that has touched the driver, and once one that has died."""
+    """Tries again after each import that touches the driver, and once after a server's crash."""
     has_died = False
     while True:
         excluded = len(_never_warm)
@@ -180,12 +180,12 @@ def _run_on_any_server(
 
 
 def _may_warm(module: str) -> bool:
-    # Every other module imports torch.
+    # If importing torch itself touches the driver, nothing can be warmed.
     return _never_warm.isdisjoint({"torch", _subpackage(module)})
 
 
 def _subpackage(module: str) -> str:
-    """A module's neighbours often import it too, and each would cost another server."""
+    """What to leave out for a module that touches the driver, since each new server is slow."""
     return ".".join(module.split(".")[:2])
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
 # The watchdog ends a run; the backend's own timeout must never come first.
 _NEVER = timedelta(days=7)
-# A script's rank rebinds these functions in every module, but not inside a partial.
+# A script's patches replace these functions in every module. A partial keeps the real ones.
 _init = functools.partial(dist.init_process_group, timeout=_NEVER)
 _destroy = functools.partial(dist.destroy_process_group)
 

@@ -54,7 +54,7 @@ class Placement:
     cluster: Cluster | None = None
     """Under torchrun. `gpus` are then this node's."""
     nccl_alone: bool = False
-    """Under NCCL, the default group takes no CPU tensors, as a script's own would not."""
+    """The default group has no gloo beside NCCL, so CPU collectives fail as in a real run."""
 
     def gpu_index(self, rank: int) -> int:
         local_rank = self.cluster.members[rank].worker.local_rank if self.cluster else rank
@@ -84,7 +84,7 @@ class Placement:
     def ranks_per_node(self) -> int:
         if self.local_ranks < self.world_size:
             return self.local_ranks
-        # Hybrid sharding without a mesh gets two machines, where the ranks allow it.
+        # Pretend that there are two nodes where possible, so that HSDP without a mesh has replicas.
         halves = self.world_size > 2 and self.world_size % 2 == 0
         return self.world_size // 2 if halves else self.world_size
 

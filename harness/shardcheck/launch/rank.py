@@ -73,7 +73,7 @@ class Rank:
     def fault_of_the_machine(self, error: BaseException) -> Ending | BadInput | None:
         """How to end, if neither the program nor shardcheck is to blame for `error`."""
         if self.placement.gpus and isinstance(error, torch.OutOfMemoryError):
-            # The user's own job has no reference run beside it.
+            # Our second run shares the GPU, so the user's real job may well fit.
             return Ending("no-cuda", "the GPU runs out of memory with both runs on it")
         return moved_api(error)
 
@@ -158,7 +158,7 @@ def _take_device(rank: Rank) -> None:
 
 
 def _load(rank: Rank, deferred: Deferred[RankTask]) -> RankTask:
-    """A scenario's file may run again here. It must act as in the job, and alike in all ranks."""
+    """Unpickling may run the user's file again, so all ranks hide `RANK` and use one seed."""
     if rank.placement.cluster is None:
         # With these set, a top-level `Accelerator()` would wait for a group of its own.
         for name in as_under_torchrun(rank.index, rank.world_size):
@@ -167,7 +167,7 @@ def _load(rank: Rank, deferred: Deferred[RankTask]) -> RankTask:
     task = deferred.get()
     os.environ.update(rank.placement.environment(rank.index))
     if rank.placement.gpus:
-        torch.cuda.set_device(device())  # The file may have chosen another.
+        torch.cuda.set_device(device())  # The user's file may have called `set_device`.
     return task
 
 

@@ -1,14 +1,12 @@
 """Shortens the tracebacks and stack dumps of a rank to what concerns the user."""
 
-import os
 import re
 import traceback
 from collections.abc import Iterable
 
 from shardcheck.data.finding import Location
-from shardcheck.patching.user_code import OUR_FOLDER, innermost_user_line
+from shardcheck.patching.user_code import OUR_FOLDER, folders_of, innermost_user_line
 
-_TORCH = f"-packages{os.sep}torch{os.sep}"
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -34,7 +32,8 @@ def describe_dump(dump: str) -> tuple[str, Location | None]:
 def _relevant_frames(stack: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """Without our frames, and of torch's only the last, where it stopped."""
     theirs = [frame for frame in stack if not frame.filename.startswith((OUR_FOLDER, "<string>"))]
-    kept = [frame for frame in theirs[:-1] if _TORCH not in frame.filename] + theirs[-1:]
+    in_torch = folders_of("torch")
+    kept = [frame for frame in theirs[:-1] if not frame.filename.startswith(in_torch)] + theirs[-1:]
     return [traceback.FrameSummary(each.filename, each.lineno, each.name) for each in kept]
 
 

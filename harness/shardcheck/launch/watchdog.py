@@ -126,7 +126,7 @@ def run_ranks(
     finally:
         forks.finish(logs)
     if failures := _gpu_failures(results):
-        # Under torchrun all workers must come to the same next choice, so no GPU is kept.
+        # Under torchrun all workers must fall back alike, so every GPU counts as unusable.
         blames_all = cluster or any(ending.kind == "no-cuda" for _, ending in failures)
         ids = () if blames_all else [placement.gpus[placement.gpu_index(r)] for r, _ in failures]
         raise UnusableGpus(failures[0][1].error, ids)
@@ -167,7 +167,7 @@ def _conclude(runs: list[_Run], forks: Forks) -> None:
             if hung and index + 1 < len(runs):
                 _end(runs, index + 1, forks, Ending("stopped"))
     if len(runs) == 2 and _wait_for_each_other(*runs):
-        # The first run's ranks are out of step. Released from the link, they show why.
+        # Stopping the reference frees the FSDP ranks from the link, to reach their real hang.
         _end(runs, 1, forks, Ending("stopped"))
 
 

@@ -87,7 +87,7 @@ def patched(owner: Any, name: str) -> Callable[[Function], Function]:
 def temporarily(owner: Any, name: str, wrapper: Function) -> contextlib.ExitStack:
     """`patch`, until the end of the `with` block."""
     restore = contextlib.ExitStack()
-    restore.callback(setattr, owner, name, vars(owner).get(name))
+    restore.callback(setattr, owner, name, vars(owner).get(name, getattr(owner, name, None)))
     patch(owner, name, wrapper)
     return restore
 

@@ -36,8 +36,12 @@ def is_users(file: str) -> bool:
 def _framework_folders() -> Iterator[str]:
     for library in LIBRARIES.values():
         if library.is_framework:
-            for folder in getattr(sys.modules.get(library.package), "__path__", ()):
-                yield f"{folder}{os.sep}"
+            yield from folders_of(library.package)
+
+
+def folders_of(package: str) -> tuple[str, ...]:
+    """Where a package's source is, wherever it is installed; nowhere if it is not imported."""
+    return tuple(f"{each}{os.sep}" for each in getattr(sys.modules.get(package), "__path__", ()))
 
 
 def runs_users_code(frame: FrameType) -> bool:

@@ -38,7 +38,7 @@ def stand_in(
 
 
 def _names_an_attribute(frame: FrameType) -> bool:
-    """Whether the frame itself asks. pickle's C code also looks classes up under a user's frame."""
+    """Whether its bytecode is a load or an import, rather than a call into pickle's C code."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("LOAD_", "IMPORT_"))
 
 

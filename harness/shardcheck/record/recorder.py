@@ -37,7 +37,7 @@ from shardcheck.data.facts import Note, StepCollectives, Unmirrored
 from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
-from shardcheck.parallel import batch_numbers
+from shardcheck.parallel import current_topology
 from shardcheck.record.autograd import in_backward
 from shardcheck.record.collectives import calling_unit, watch_collectives
 from shardcheck.record.hooks import listen
@@ -373,7 +373,7 @@ class Recorder:
             probe.start()
         self._compare("start", new, {})
         samples, buffers = self._snapshot.start(inventory, new)
-        batch = batch_numbers(self.rank.world_size)[self.rank.index]
+        batch = current_topology().batches[self.rank.index]
         self.rank.emit(Start(layout, samples, buffers, random_state, batch))
         dtypes = [getattr(torch, unit.settings.param_dtype or "float64") for unit in layout.units]
         self._precision.policy = coarsest(torch.float64, *dtypes)

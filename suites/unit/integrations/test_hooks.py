@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from fixtures.jobs import call_in_job
+from shardcheck import BadInput
 from shardcheck.integrations import hooks
 
 
 @pytest.mark.parametrize(
     ("hook", "name", "members"),
     [
-        (hooks.in_script, "huggingface_hub.constants", {}),
         (hooks.in_script, "transformers.utils.hub", {"PushToHubMixin": type("Mixin", (), {})}),
         (hooks.in_script, "wandb", {"init": print}),
         (hooks.on_fake_cuda, "transformers.training_args", {}),
@@ -23,8 +23,9 @@ from shardcheck.integrations import hooks
         ),
     ],
 )
-def test_a_version_that_lacks_an_overridden_name_is_accepted(hook, name, members):
-    dict(hook._patchers)[name](SimpleNamespace(**members), None)
+def test_a_version_that_has_renamed_a_patched_name_is_noticed(hook, name, members):
+    with pytest.raises(BadInput, match="is gone"):
+        dict(hook._patchers)[name](SimpleNamespace(**members), None)
 
 
 def devices_that_loaders_get_on_two_shared_gpus():

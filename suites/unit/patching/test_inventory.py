@@ -21,7 +21,6 @@ from shardcheck import BadInput, make_plan, patching, verify, verify_script
 SOURCE = Path(shardcheck.__file__).parent
 HELPERS = {"override", "override_everywhere", "override_kernel", "patch", "patch_everywhere"}
 HELPERS |= {"patched", "show_to_users", "temporarily"}
-OPTIONAL = "lightning", "pyarrow", "sentencepiece", "wandb"
 
 SCRIPT = """\
 import importlib.util, json
@@ -101,7 +100,7 @@ def test_every_patch_finds_its_target(tmp_path):
     reached = {(Path(file), line) for file, line in sites}
     missed = []
     for file, call, name in calls():
-        is_absent = file.stem in OPTIONAL and not find_spec(file.stem)
+        is_absent = file.parent.name == "integrations" and not find_spec(file.stem)
         if "fsdp2_load_full_state_dict" in ast.unparse(call):
             is_absent = not version("accelerate").startswith("1.15.")
         lines = {(file, line) for line in range(call.lineno, call.end_lineno + 1)}
@@ -118,7 +117,7 @@ def test_nothing_is_patched_past_the_helper():
         "fsdp_overrides.py",
         "kernels.py",
         "pretrained.py",
-        "runs.py",
+        "session_report.py",
     }
     for file, _, name in calls():
         assert not name.startswith("mock.patch") or name == "mock.patch.dict", file

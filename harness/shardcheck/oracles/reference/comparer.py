@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardcheck.data.topology import Region, Topology
+from shardcheck.data.topology import Region
 from shardcheck.data.trace import Difference
 from shardcheck.launch.groups import cpu_group
-from shardcheck.parallel import batch_numbers
+from shardcheck.parallel import current_topology
 from shardcheck.record.arrays import Array, assign, bucketed, dot
 
 
@@ -60,7 +60,7 @@ class Comparer:
     def __init__(self) -> None:
         self._regions: dict[str, Region] = {}
         self._is_first_holder: dict[str, bool] = {}
-        self.topology = Topology(batch_numbers(dist.get_world_size()))
+        self.topology = current_topology()
 
     def learn_regions(self, regions: Mapping[str, Region]) -> None:
         """`regions` says which part of each tensor the same rank of the leading run holds."""

@@ -15,12 +15,11 @@ from torch.optim import Optimizer
 
 from shardcheck.data.events import Ending
 from shardcheck.data.facts import ParamsWithGrad, Unmirrored
-from shardcheck.data.topology import Topology
 from shardcheck.launch.groups import cpu_group, group_for
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.dtensor_facade import DTensorFacade
 from shardcheck.oracles.reference.hollow import HollowUnit, hollow_out_fsdp
-from shardcheck.parallel import batch_numbers
+from shardcheck.parallel import current_topology
 from shardcheck.parallel.parameters import LocalParameter, Slot, put_in
 from shardcheck.record.arrays import as_array, bucketed, norm
 from shardcheck.record.inventory import Inventory
@@ -254,7 +253,7 @@ class Replicas(Oracle):
         If every trainable unit has a custom divide factor, the user means it, and the most common
         factor is used.
         """
-        ranks = Topology(batch_numbers(self._rank.world_size)).data_parallel_size
+        ranks = current_topology().data_parallel_size
         trained = (each for each in self.by_name.values() if each.master.requires_grad)
         units = dict.fromkeys(replica.unit for replica in trained)
         factors = [unit.shell.settings.divide_factor or ranks for unit in units if unit]

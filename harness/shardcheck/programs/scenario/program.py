@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardcheck.errors import BadInput
-from shardcheck.parallel import batch_numbers
+from shardcheck.parallel import current_topology
 from shardcheck.programs.scenario import checkpoints
 from shardcheck.programs.scenario.loop import batch_generator, build_loop, draw_batch, take_step
 from shardcheck.programs.size_limit import SizeLimit, guard_new_models
@@ -56,8 +56,7 @@ class FirstStep(ScenarioProgram):
         loop.model.train = lambda mode=True: loop.model
         if self.joined:
             # Ranks that all see the same batch compute what one process would.
-            distinct = sorted(set(batch_numbers(recorder.rank.world_size)))
-            sources = [batch_generator(number) for number in distinct]
+            sources = [batch_generator(rank) for rank in current_topology().data_parallel_ranks]
             join = self.scenario.joined if callable(self.scenario.joined) else _concatenate
             loop.next_batch = lambda: join([draw_batch(self.scenario, each) for each in sources])
         recorder.stop_policy = StopAfter(1)
