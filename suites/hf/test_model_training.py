@@ -13,11 +13,11 @@ slow = pytest.mark.slow
 
 OWN_CODE = """
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 
-class Config(PreTrainedConfig):
+class Config(PretrainedConfig):
     model_type = "own"
 
     def __init__(self, hidden_size=8, num_hidden_layers=1, vocab_size=8, **others):

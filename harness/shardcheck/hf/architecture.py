@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
-from transformers.initialization import no_init_weights
+from transformers import PretrainedConfig
 
 from shardcheck.hf.kernels import drop_foreign_kernels
 from shardcheck.hf.lora import add_adapters
@@ -15,10 +14,15 @@ from shardcheck.hf.shrink.config import configs_in
 from shardcheck.hf.tasks import TASKS
 from shardcheck.scenario import Resizable
 
+try:
+    from transformers.initialization import no_init_weights
+except ImportError:  # transformers 4
+    from transformers.modeling_utils import no_init_weights  # type: ignore[attr-defined,no-redef]
+
 
 @dataclass(frozen=True)
 class Architecture(Resizable):
-    config: PreTrainedConfig
+    config: PretrainedConfig
     task: str
     lora: bool = False
     trust_remote_code: bool = False
@@ -54,7 +58,7 @@ def _fill_zero_matrices(model: nn.Module) -> None:
             nn.init.normal_(parameter, std=0.02)
 
 
-def for_training(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
+def for_training(config: PretrainedConfig, task: str) -> PretrainedConfig:
     """A copy of `config` with what a training script sets, or takes from its tokenizer."""
     config = copy.deepcopy(config)
     for part in configs_in(config):
@@ -75,7 +79,7 @@ def for_training(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
     return config
 
 
-def _set_if_missing(config: PreTrainedConfig, name: str, default: object) -> None:
+def _set_if_missing(config: PretrainedConfig, name: str, default: object) -> None:
     text = config.get_text_config(decoder=True)
     for part in (text, config):
         if getattr(part, name, None) is None:

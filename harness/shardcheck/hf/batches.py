@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from transformers import PreTrainedConfig
+from transformers import PretrainedConfig
 
 from shardcheck.hf.shrink.config import configs_in
 from shardcheck.hf.shrink.inputs import special_tokens
@@ -28,7 +28,7 @@ USUAL_LENGTH = 512
 USUAL_IMAGE_SIZE = 224
 
 ModelInputs = dict[str, Tensor]
-ImageFormat = Callable[[Tensor, PreTrainedConfig], ModelInputs]
+ImageFormat = Callable[[Tensor, PretrainedConfig], ModelInputs]
 """Turns pixels of shape (batch, channels, height, width) into a model's keyword arguments."""
 
 
@@ -36,7 +36,7 @@ ImageFormat = Callable[[Tensor, PreTrainedConfig], ModelInputs]
 class Batches(Resizable):
     """Called with a generator, makes one rank's batch."""
 
-    config: PreTrainedConfig
+    config: PretrainedConfig
     task: str
     seq_len: int
     size: int
@@ -67,7 +67,7 @@ class Batches(Resizable):
         return self.image_format(pixels + brightness, self.config)
 
     def for_real_size(
-        self, config: PreTrainedConfig, seq_len: int | None, size: int | None
+        self, config: PretrainedConfig, seq_len: int | None, size: int | None
     ) -> "Batches":
         """Batches for the full-size `config`, to be made of fake tensors in a dry run."""
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
@@ -136,7 +136,7 @@ class Batches(Resizable):
         return classes
 
 
-def fixed_length(config: PreTrainedConfig, task: str) -> int | None:
+def fixed_length(config: PretrainedConfig, task: str) -> int | None:
     """The sequence length, for the few models that train on only one."""
     if getattr(config, "axial_pos_embds", False):
         return int(math.prod(config.axial_pos_shape))
@@ -145,7 +145,7 @@ def fixed_length(config: PreTrainedConfig, task: str) -> int | None:
     return None
 
 
-def _setting(config: PreTrainedConfig, name: str, default: object = None) -> Any:
+def _setting(config: PretrainedConfig, name: str, default: object = None) -> Any:
     """The value of `name` in `config`, or else in the first of its sub-configs that sets it."""
     for part in configs_in(config):
         if value := getattr(part, name, None):
@@ -153,24 +153,24 @@ def _setting(config: PreTrainedConfig, name: str, default: object = None) -> Any
     return default
 
 
-def plain_pixels(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs:
+def plain_pixels(pixels: Tensor, config: PretrainedConfig) -> ModelInputs:
     return {"pixel_values": pixels}
 
 
-def _several_per_text(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs:
+def _several_per_text(pixels: Tensor, config: PretrainedConfig) -> ModelInputs:
     return {"pixel_values": pixels[:, None]}
 
 
-def _pixels_with_sizes(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs:
+def _pixels_with_sizes(pixels: Tensor, config: PretrainedConfig) -> ModelInputs:
     return {"pixel_values": pixels, "image_sizes": torch.tensor([pixels.shape[2:]] * len(pixels))}
 
 
-def _overview_and_tile(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs:
+def _overview_and_tile(pixels: Tensor, config: PretrainedConfig) -> ModelInputs:
     tiles = torch.stack([pixels, pixels], dim=1)
     return _pixels_with_sizes(pixels, config) | {"pixel_values": tiles}
 
 
-def _patches_with_shapes(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs:
+def _patches_with_shapes(pixels: Tensor, config: PretrainedConfig) -> ModelInputs:
     patches, side = _patches(pixels, config)
     return {
         "pixel_values": patches,
@@ -179,13 +179,13 @@ def _patches_with_shapes(pixels: Tensor, config: PreTrainedConfig) -> ModelInput
     }
 
 
-def _patches_with_positions(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs:
+def _patches_with_positions(pixels: Tensor, config: PretrainedConfig) -> ModelInputs:
     patches, side = _patches(pixels, config)
     positions = torch.cartesian_prod(torch.arange(side), torch.arange(side))
     return {"pixel_values": patches, "image_position_ids": positions.repeat(len(pixels), 1, 1)}
 
 
-def _patches_with_grids(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs:
+def _patches_with_grids(pixels: Tensor, config: PretrainedConfig) -> ModelInputs:
     patches, side = _patches(pixels, config)
     frames = _setting(config, "temporal_patch_size", 1)
     return {
@@ -194,7 +194,7 @@ def _patches_with_grids(pixels: Tensor, config: PreTrainedConfig) -> ModelInputs
     }
 
 
-def _patches(pixels: Tensor, config: PreTrainedConfig) -> tuple[Tensor, int]:
+def _patches(pixels: Tensor, config: PretrainedConfig) -> tuple[Tensor, int]:
     """A row for each patch, and the number of patches along a side."""
     size = _setting(config, "patch_size")
     rows = torch.nn.functional.unfold(pixels, size, stride=size).transpose(1, 2)

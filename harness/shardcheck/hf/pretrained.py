@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy, size_based_auto_wrap_policy
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from shardcheck.errors import BadInput, Refuse
 from shardcheck.hf.shrink.config import shrink_config
@@ -52,11 +52,11 @@ def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
 
     Configs shrink too, so that a layer which the script sizes by a config fits the model.
     """
-    shrunk: dict[str, PreTrainedConfig] = {}
-    originals: dict[tuple[str | None, type], PreTrainedConfig] = {}
+    shrunk: dict[str, PretrainedConfig] = {}
+    originals: dict[tuple[str | None, type], PretrainedConfig] = {}
     full_sizes: WeakKeyDictionary[nn.Module, Callable[[], nn.Module]] = WeakKeyDictionary()
 
-    def tiny(config: PreTrainedConfig) -> PreTrainedConfig:
+    def tiny(config: PretrainedConfig) -> PretrainedConfig:
         if getattr(config, _TINY, False):
             return config
         key = f"{config.name_or_path}{config.to_json_string()}"
@@ -90,7 +90,7 @@ def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
         return loaded
 
     patch(AutoConfig, "from_pretrained", load_config)
-    patch(PreTrainedConfig, "from_pretrained", load_config)
+    patch(PretrainedConfig, "from_pretrained", load_config)
     patch(PreTrainedModel, "from_pretrained", load_model)
     _wrap_as_at_full_size(full_sizes, note)
 
@@ -106,7 +106,7 @@ def replace_flash_attention(note: Callable[[str], None]) -> None:
     patch(PreTrainedModel, "_check_and_adjust_attn_implementation", attention)
 
 
-def _shrink(config: PreTrainedConfig) -> PreTrainedConfig:
+def _shrink(config: PretrainedConfig) -> PretrainedConfig:
     attention, config = config._attn_implementation, copy.deepcopy(config)
     config._attn_implementation = None
     vars(config).pop(_QUANTISED, None)
@@ -118,7 +118,7 @@ def _shrink(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _load_random(
-    load: Function, cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]
+    load: Function, cls: Any, config: PretrainedConfig, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Passes random weights through the real loader.
 
@@ -138,10 +138,10 @@ def _split_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tup
     return (args[0], args[1:]) if args else (kwargs.pop("pretrained_model_name_or_path"), ())
 
 
-def _config_of(cls: Any, name: Any, kwargs: dict[str, Any]) -> PreTrainedConfig:
+def _config_of(cls: Any, name: Any, kwargs: dict[str, Any]) -> PretrainedConfig:
     """The config that `cls.from_pretrained(name, **kwargs)` would use."""
     given = kwargs.get("config")
-    if isinstance(given, PreTrainedConfig):
+    if isinstance(given, PretrainedConfig):
         return given
     rest = {key: value for key, value in kwargs.items() if key not in _LOADER_ONLY}
     config, _unused = cls.config_class.from_pretrained(
@@ -150,24 +150,24 @@ def _config_of(cls: Any, name: Any, kwargs: dict[str, Any]) -> PreTrainedConfig:
     return config  # type: ignore[no-any-return]
 
 
-def _is_config_key(key: str, config: PreTrainedConfig) -> bool:
+def _is_config_key(key: str, config: PretrainedConfig) -> bool:
     """Whether loading the config has used up this argument."""
     return key not in _LOADER_ONLY and hasattr(config, key)
 
 
-def _build(cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
+def _build(cls: Any, config: PretrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
     config = copy.deepcopy(config)
     config._attn_implementation = None
     own = inspect.signature(cls.__init__).parameters.keys() - {"config", "kwargs"}
     return cls(config, *args, **{key: kwargs[key] for key in own & kwargs.keys()})
 
 
-def _on_meta(cls: Any, config: PreTrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
+def _on_meta(cls: Any, config: PretrainedConfig, args: Any, kwargs: dict[str, Any]) -> Any:
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         return _build(cls, config, args, kwargs)
 
 
-def _dtype_of(config: PreTrainedConfig, kwargs: dict[str, Any]) -> Any:
+def _dtype_of(config: PretrainedConfig, kwargs: dict[str, Any]) -> Any:
     dtype = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
     dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype

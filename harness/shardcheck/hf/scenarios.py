@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PretrainedConfig
 from transformers.utils import logging
 
 from shardcheck.errors import BadInput, reason_of
@@ -110,7 +110,7 @@ def _shrinking_notes(full: nn.Module, tiny: nn.Module) -> Iterator[str]:
         yield f"Not exercised, since the tiny model has none: {', '.join(sorted(lost))}."
 
 
-def _config_notes(config: PreTrainedConfig, full: nn.Module) -> Iterator[str]:
+def _config_notes(config: PretrainedConfig, full: nn.Module) -> Iterator[str]:
     saved = set(config.architectures or ())
     if saved and saved.isdisjoint(_classes_with_parameters(full)):
         yield f"Not exercised: {', '.join(sorted(saved))}, as which the model was saved."
@@ -125,7 +125,7 @@ def _config_notes(config: PreTrainedConfig, full: nn.Module) -> Iterator[str]:
         yield f"With {name} above 0, ranks that are seeded differently skip different layers."
 
 
-def _input_notes(config: PreTrainedConfig, tiny: nn.Module, batches: Batches) -> Iterator[str]:
+def _input_notes(config: PretrainedConfig, tiny: nn.Module, batches: Batches) -> Iterator[str]:
     has_tower = getattr(config, "vision_config", True)
     if takes(tiny, "pixel_values") and has_tower and not batches.image_format:
         yield "Not exercised: the vision tower, which takes its images in an unknown layout."

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
 from shardcheck.errors import BadInput, closest, reason_of
 from shardcheck.hf.hub import CONFIG_FILE, fetch_config
@@ -63,7 +63,7 @@ They apply to a bare model type only: a saved config is taken as it is.
 
 def load_config(
     model: str, *, trust_remote_code: bool = False, **overrides: Any
-) -> PreTrainedConfig:
+) -> PretrainedConfig:
     try:
         file = _locate(model)
     except OSError as error:
@@ -73,7 +73,7 @@ def load_config(
     try:
         if trust_remote_code and file and "AutoConfig" in (settings.get("auto_map") or ()):
             source = file.parent if _path(model).exists() else model
-            config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=True)
+            config: PretrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=True)
         elif file:
             _require_known_type(model, settings)
             config = _as_saved(settings)
@@ -90,11 +90,11 @@ def load_config(
         ) from error
 
 
-def _as_saved(settings: dict[str, Any]) -> PreTrainedConfig:
+def _as_saved(settings: dict[str, Any]) -> PretrainedConfig:
     """Has transformers load a clean copy of the file, since it refuses a byte-order mark."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG_FILE).write_text(json.dumps(settings))
-        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config: PretrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = ""
     return config
 
@@ -176,8 +176,8 @@ def _require_known_type(model: str, settings: dict[str, Any]) -> None:
 
 
 def _override(
-    config: PreTrainedConfig, settings: dict[str, Any], overrides: dict[str, Any]
-) -> PreTrainedConfig:
+    config: PretrainedConfig, settings: dict[str, Any], overrides: dict[str, Any]
+) -> PretrainedConfig:
     known = {*dir(config), *config.attribute_map, "attn_implementation", "experts_implementation"}
     for name in sorted(overrides.keys() - known):
         guess = closest(name, config.to_dict())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import transformers
-from transformers import PreTrainedConfig
+from transformers import PretrainedConfig
 from transformers.models.auto import modeling_auto as auto
 
 from shardcheck.errors import BadInput, closest
@@ -24,7 +24,7 @@ class ModelTask:
     def auto_class(self) -> Any:
         return getattr(transformers, self.auto_class_name)
 
-    def class_names(self, config: PreTrainedConfig) -> tuple[str, ...]:
+    def class_names(self, config: PretrainedConfig) -> tuple[str, ...]:
         """The classes that do this task for `config`, in its remote code or in transformers."""
         if remote := (getattr(config, "auto_map", None) or {}).get(self.auto_class_name):
             return (remote.rpartition(".")[2],)
@@ -65,7 +65,7 @@ def require_task(name: str) -> None:
         raise BadInput(f"{name!r} is not a task.", f"{hint} tasks are {', '.join(TASKS)}.")
 
 
-def choose_task(config: PreTrainedConfig, name: str | None) -> str:
+def choose_task(config: PretrainedConfig, name: str | None) -> str:
     """Checks `name` against the architecture. The default is the task that it was saved for."""
     offered = [task.name for task in TASKS.values() if task.class_names(config)]
     if not offered:

@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Iterator
 from typing import TypeVar
 
-from transformers import PreTrainedConfig
+from transformers import PretrainedConfig
 
 from shardcheck.errors import BadInput, reason_of
 from shardcheck.hf.kernels import plain_kernels
 from shardcheck.hf.shrink import exceptions, inputs, layers, sizes
 from shardcheck.hf.shrink.rules import ConfigDict
 
-Config = TypeVar("Config", bound=PreTrainedConfig)
+Config = TypeVar("Config", bound=PretrainedConfig)
 
 NAMED_AFTER_LAYERS = ("stage_names", "out_features", "out_indices")
 """Settings of vision backbones, which work them out again for the layers that are left."""
@@ -33,7 +33,7 @@ def shrink_config(config: Config, *, keep_inputs: bool = False) -> Config:
         raise cannot_shrink(config, error) from error
 
 
-def cannot_shrink(config: PreTrainedConfig, reason: object) -> BadInput:
+def cannot_shrink(config: PretrainedConfig, reason: object) -> BadInput:
     if isinstance(reason, Exception):
         reason = f"{type(reason).__name__}: {reason_of(reason)[:300]}"
     return BadInput(
@@ -42,15 +42,15 @@ def cannot_shrink(config: PreTrainedConfig, reason: object) -> BadInput:
     )
 
 
-def configs_in(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+def configs_in(config: PretrainedConfig) -> Iterator[PretrainedConfig]:
     """`config` itself, then its sub-configs, such as `text_config` and `vision_config`."""
     yield config
     for part in _sub_configs(config).values():
         yield from configs_in(part)
 
 
-def _sub_configs(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
-    return {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
+def _sub_configs(config: PretrainedConfig) -> dict[str, PretrainedConfig]:
+    return {name: part for name, part in vars(config).items() if isinstance(part, PretrainedConfig)}
 
 
 def _shrink(config: Config, widths: set[int], tokens: dict[int, int] | None) -> Config:

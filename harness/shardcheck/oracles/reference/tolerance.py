@@ -61,7 +61,8 @@ def optimizer_noise(optimizer: torch.optim.Optimizer) -> float:
     Muon sums partial products over ranks in bf16, and each of its five iterations can triple that
     rounding in the directions where the gradient is small. So only gross errors show under Muon.
     """
-    return 0.5 if isinstance(optimizer, torch.optim.Muon) else 0.0
+    muon = getattr(torch.optim, "Muon", ())  # New in torch 2.9.
+    return 0.5 if isinstance(optimizer, muon) else 0.0
 
 
 def update_tolerance(weight: float, update: float, dtype: torch.dtype, noise: float) -> float:
