@@ -1,7 +1,8 @@
 """Lets real FSDP run in a rank that has no GPU.
 
-Each patch removes an assumption that the compute device differs from the CPU. None of them
-touches sharding, collectives or arithmetic. FSDP1 accepts `CPUOffload` and offloads nothing.
+The patches of FSDP each remove an assumption that the compute device differs from the CPU, and
+leave sharding and arithmetic alone. FSDP1 accepts `CPUOffload` and offloads nothing.
+`complete_gloo` adds the reductions that NCCL has and gloo lacks.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import inspect
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import (
     _flat_param,
     _init_utils,
@@ -18,7 +20,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-from shardcheck.patching import Function, override, patch, patched, returning
+from shardcheck.patching import Function, override, override_kernel, patch, patched, returning
 
 _signature = functools.cache(inspect.signature)
 _CPU = torch.device("cpu")
@@ -63,7 +65,13 @@ def _forcing(**forced: object) -> Function:
     return wrapper
 
 
-def divide_after_summing() -> None:
+def complete_gloo() -> None:
+    _divide_after_summing()
+    if torch.__version__ < "2.9":
+        _reduce_scatter_as_asked()
+
+
+def _divide_after_summing() -> None:
     """Makes FSDP2 apply a custom divide factor on gloo, as a sum followed by a division.
 
     FSDP2 would otherwise ask for PREMUL_SUM, which only NCCL has.
@@ -75,3 +83,33 @@ def divide_after_summing() -> None:
         if given.get("factor") is not None:
             given["force_sum_reduction_for_comms"] = True
         return original(**given)
+
+
+def _reduce_scatter_as_asked() -> None:
+    """In torch 2.8, gloo's reduce-scatter sums even when it is asked to average, as by FSDP2.
+
+    It is an all-reduce of which each rank keeps a part. So are these kernels, which pass the
+    reduction on.
+    """
+    c10d = torch.ops.c10d
+
+    def coalesced(keys: Any, outputs: Any, inputs: Any, group: Any, op: Any, *_: Any) -> Any:
+        members = dist.ProcessGroup.unbox(group)
+        for output, given in zip(outputs, inputs, strict=True):
+            whole = given.reshape(-1).clone()
+            # Redispatching keeps this all-reduce from the recorder, which saw the reduce-scatter.
+            work = c10d.allreduce_.default.redispatch(keys, [whole], group, op, None, False)[1]
+            dist.Work.unbox(work).wait()
+            output.copy_(whole.view(members.size(), *output.shape)[members.rank()])
+        return work
+
+    def of_tensor(keys: Any, output: Any, given: Any, *args: Any) -> Any:
+        return output, coalesced(keys, [output], [given], *args)
+
+    def of_lists(keys: Any, outputs: Any, inputs: Any, *args: Any) -> Any:
+        return outputs, coalesced(keys, outputs, [torch.stack(parts) for parts in inputs], *args)
+
+    for key in ("CPU", "CUDA"):
+        override_kernel(c10d.reduce_scatter_tensor_coalesced_, key, coalesced, with_keyset=True)
+        override_kernel(c10d._reduce_scatter_base_, key, of_tensor, with_keyset=True)
+        override_kernel(c10d.reduce_scatter_, key, of_lists, with_keyset=True)

@@ -9,11 +9,7 @@ from shardcheck.launch.placement import Placement
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
 from shardcheck.oracles.reference.replicas import Replicas
-from shardcheck.parallel.fsdp_on_cpu import (
-    divide_after_summing,
-    enable_fsdp_on_cpu,
-    set_ranks_per_node,
-)
+from shardcheck.parallel.fsdp_on_cpu import complete_gloo, enable_fsdp_on_cpu, set_ranks_per_node
 from shardcheck.record.oracle import Oracle
 from shardcheck.record.probes import IN_FSDP_RUN, IN_REFERENCE
 from shardcheck.record.probes.checkpointing import force_train_mode
@@ -76,4 +72,4 @@ def adapt_fsdp_to(placement: Placement) -> None:
     if placement.shares_gpus:
         on_shared_gpus.apply(wrap_gpu_indices(len(placement.gpus), placement.local_ranks))
     if placement.backend == "gloo":
-        divide_after_summing()
+        complete_gloo()
