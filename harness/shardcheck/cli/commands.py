@@ -11,8 +11,9 @@ from typing import Any, get_args
 import click
 
 from shardcheck import api
-from shardcheck.api import Target
+from shardcheck.api import LaunchLine, Target
 from shardcheck.cli.flags import output_flags, run_flags, size_flags, target_flags
+from shardcheck.cli.launch_line import ScriptCommandLine
 from shardcheck.cli.output import Outputs, coloured, show
 from shardcheck.data.quantities import parse_size
 from shardcheck.errors import BadInput, closest
@@ -37,7 +38,7 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
     return outputs.deliver(outputs.run_job(job))
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=ScriptCommandLine, context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
@@ -55,19 +56,21 @@ def run(
     shrink: bool,
     show_output: bool,
     log: Path | None,
+    launch_line: LaunchLine,
     options: Options,
     outputs: Outputs,
 ) -> int:
     """Run a training script's first steps with FSDP and without, and compare.
 
-    Use it in place of torchrun or accelerate launch. All that follows SCRIPT is the script's.
+    Use it in place of torchrun or accelerate launch, or in front of them: their flags are taken as
+    they are. All that follows SCRIPT is the script's.
     What the script writes, renames or deletes goes to a scratch folder.
     """
     command = api.ScriptCommand(api.find_script(script, module), args, config, shrink)
     log = log if api.is_rank_zero() else None
     if log:
         files.require_writable(log)
-    report = outputs.run_job(api.jobs.ScriptJob(command, options))
+    report = outputs.run_job(api.jobs.ScriptJob(command, options, launch_line))
     if show_output:
         show(coloured(report.output))
     try:

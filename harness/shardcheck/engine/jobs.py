@@ -4,12 +4,13 @@ The caller imports this module too, so `run` imports whatever needs torch. `warm
 modules, for the server to import once for all later jobs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardcheck.engine.targets import Target
 from shardcheck.launch.protocol import announce
 from shardcheck.launch.torchrun import with_torchrun_world_size
 from shardcheck.options import Options, Workload
+from shardcheck.programs.script.launch import LaunchLine
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.report.model import Report
 
@@ -47,12 +48,28 @@ class VerifyJob:
 class ScriptJob:
     command: ScriptCommand
     options: Options
+    line: LaunchLine = field(default_factory=LaunchLine)
     warm = ("shardcheck.engine.scripts",)
 
     def run(self) -> Report:
         from shardcheck.engine.scripts import check_script
 
-        return check_script(self.command, with_torchrun_world_size(self.options))
+        return check_script(self.command, with_torchrun_world_size(self.options), self.line)
+
+
+@dataclass(frozen=True)
+class LauncherFlagsJob:
+    launcher: str
+
+    @property
+    def warm(self) -> tuple[str, ...]:
+        parser = ("accelerate.commands.launch",) if self.launcher == "accelerate" else ()
+        return "shardcheck.engine.launchers", *parser
+
+    def run(self) -> dict[str, bool]:
+        from shardcheck.engine.launchers import flags_of
+
+        return flags_of(self.launcher)
 
 
 @dataclass(frozen=True)

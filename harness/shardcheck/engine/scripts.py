@@ -3,30 +3,38 @@
 import contextlib
 import pkgutil
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from shardcheck.data.libraries import library_of
+from shardcheck.data.quantities import counted
 from shardcheck.engine.experiments import Check
+from shardcheck.engine.launchers import read_line
 from shardcheck.judge.evidence import Expectations
 from shardcheck.launch.placement import on_working_devices
 from shardcheck.launch.protocol import announce
-from shardcheck.options import DEFAULT_STEPS, Options
+from shardcheck.options import DEFAULT_STEPS, MAX_RANKS, Options
+from shardcheck.programs.script.launch import Launch, LaunchLine
 from shardcheck.programs.script.processes import OtherWorldSize
 from shardcheck.programs.script.program import ScriptProgram
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.report.model import Report
 
+if TYPE_CHECKING:
+    from shardcheck.hf.config.launch_config import LaunchConfig
+
 RANKS = 2
+_RANKS_ONLY = {("num_processes",), ("num_machines",), ("gpu_ids",)}
 
 
-def check_script(command: ScriptCommand, options: Options) -> Report:
-    config = None
-    if command.config is not None:
-        # A plain script need not wait for accelerate and transformers.
-        from shardcheck.hf.config.reading import read_config
-
-        config = read_config(command.config, world_size=options.world_size)
+def check_script(command: ScriptCommand, options: Options, line: LaunchLine) -> Report:
+    launch = read_line(line, command.config)
+    command = replace(command, launch=launch)
+    asked = options.world_size
+    if asked is None and launch.ranks is not None and launch.ranks <= MAX_RANKS:
+        asked = launch.ranks
+    config = _read_config(launch, asked)
     _import_once(command)
-    ranks = options.world_size or (config.world_size if config else RANKS)
+    ranks = asked or (config.world_size if config else RANKS * min(launch.nodes, RANKS))
     steps = options.steps or DEFAULT_STEPS
     expected = Expectations(steps, is_third_party=True, is_script=True)
     check = Check(command.script.name, ScriptProgram(command, steps, config), options, expected)
@@ -35,16 +43,35 @@ def check_script(command: ScriptCommand, options: Options) -> Report:
     except OtherWorldSize as spawned:
         if options.world_size:
             raise
-        return check_script(command, replace(options, world_size=spawned.ranks))
+        return check_script(command, replace(options, world_size=spawned.ranks), line)
+    report = report.with_notes(*launch.notes)
     if config:
         # Trainer's settings also depend on the script's arguments, so the ranks have noted them.
         notes = config.file_notes if config.kind == "trainer" else config.notes
         return report.with_notes(*notes).with_check("config", config.findings)
+    if launch.ranks not in (None, ranks) or launch.nodes > 1:
+        report = report.with_notes(_scaling_note(launch, ranks))
     takes_config = any(library_of(name).takes_config for name in command.script.imports)
     if "not-sharded" in report.causes and takes_config:
         hint = "If an accelerate config switches FSDP on for this script, pass it as --config."
         return report.with_notes(hint)
     return report
+
+
+def _read_config(launch: Launch, ranks: int | None) -> "LaunchConfig | None":
+    if launch.config is None and launch.config_values.keys() <= _RANKS_ONLY:
+        return None
+    # A plain script need not wait for accelerate and transformers.
+    from shardcheck.hf.config.reading import read_config
+
+    return read_config(launch.config, world_size=ranks, launcher_flags=launch.config_values)
+
+
+def _scaling_note(launch: Launch, ranks: int) -> str:
+    asked = counted(launch.nodes, "node")
+    if launch.ranks is not None:
+        asked = f"{counted(launch.ranks, 'rank')} on {asked}"
+    return f"The launch line is for {asked}; it is checked on {counted(ranks, 'local rank')}."
 
 
 def _import_once(command: ScriptCommand) -> None:

@@ -48,6 +48,12 @@ class Document:
     is_json: bool
     encoding: str | None
     """None for a file that is not valid Unicode, of which only comments and accents were lost."""
+    flags: frozenset[Key] = frozenset()
+    """The keys that a flag of `accelerate launch` sets, in place of a line of the file."""
+
+    def origin(self, key: Key) -> Location | None:
+        """The line that sets `key`; None if a flag does."""
+        return None if key in self.flags else self.locate(key)
 
     def locate(self, key: Key) -> Location:
         """The line of `key`. Of duplicates, the parsers keep the last."""

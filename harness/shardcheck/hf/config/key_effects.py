@@ -51,7 +51,7 @@ def ignored_key_warnings(
     for key in keys:
         if value_at(data, key) is not None and not _takes_effect(fmt, data, settings, key):
             why, fix = _why_ignored(fmt, data, settings, key)
-            message, where = f"{fmt.library} ignores {key[-1]}\n{why}", document.locate(key)
+            message, where = f"{fmt.library} ignores {key[-1]}\n{why}", document.origin(key)
             yield config_warning(cause=IGNORED_KEY.id, message=message, fix=fix, location=where)
 
 
@@ -154,9 +154,10 @@ def rejection(document: Document, fmt: ConfigFormat, data: Data, error: Exceptio
             fix = "add `distributed_type: FSDP`."
         cause = f"{document.path}: {fmt.library} refuses this file: {_sentence(error)}"
         return BadInput(cause, fix)
+    where = document.origin(blamed) or f"--{blamed[-1]}"
     flags_did_it = isinstance(fmt.attempt(document.data), Settings)
     return BadInput(
-        f"{document.locate(blamed)}: {'with these flags, ' if flags_did_it else ''}"
+        f"{where}: {'with these flags, ' if flags_did_it else ''}"
         f"{fmt.library} refuses {value_at(data, blamed)!r} for {blamed[-1]}: {_sentence(error)}",
         _repair(fmt, data, blamed),
     )

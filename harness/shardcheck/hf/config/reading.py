@@ -1,14 +1,14 @@
 """Reads a config file as accelerate or Trainer would."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from shardcheck.data.finding import Finding, Location
 from shardcheck.errors import BadInput
 from shardcheck.hf.config import notes
-from shardcheck.hf.config.document import Document, config_warning, load_document
-from shardcheck.hf.config.formats import ACCELERATE, ConfigFormat, edited, format_of
+from shardcheck.hf.config.document import Document, Key, config_warning, load_document
+from shardcheck.hf.config.formats import ACCELERATE, REMOVED, ConfigFormat, edited, format_of
 from shardcheck.hf.config.key_effects import ignored_key_warnings, rejection
 from shardcheck.hf.config.launch_config import LaunchConfig, shape_of
 from shardcheck.hf.config.misread_values import Misreading, corrected, find_misreadings
@@ -18,23 +18,35 @@ from shardcheck.judge.causes.static import FSDP_OFF, MISREAD_VALUE
 from shardcheck.parallel.wrapping import class_names
 
 _DISTRIBUTED_TYPE = ("distributed_type",)
+_NO_FILE = Document("the launch line", {"distributed_type": "MULTI_GPU"}, (), False, "utf-8")
+_FLAGS_LEAVE_FSDP_OFF = config_warning(
+    cause=FSDP_OFF.id,
+    message="The launch line leaves FSDP off\nSo accelerate reads none of the FSDP settings.",
+    fix="pass --use_fsdp, and neither --multi_gpu nor --cpu.",
+)
 
 
 def read_config(
-    path: str | Path,
+    path: str | Path | None,
     *,
     fsdp: int | None = None,
     wrap: Sequence[str] = (),
     min_params: int | None = None,
     precision: str | None = None,
     world_size: int | None = None,
+    launcher_flags: Mapping[Key, object] | None = None,
 ) -> LaunchConfig:
-    """The keyword arguments are the command line's flags, which override the file."""
+    """The keyword arguments are the command line's flags, which override the file.
+
+    `launcher_flags` are those of `accelerate launch`, by their keys. They need no file.
+    """
     classes = class_names(wrap)
     require_choices(fsdp, precision, classes, min_params)
-    document = load_document(path)
+    document = _NO_FILE if path is None else load_document(path)
+    document = replace(document, flags=frozenset(launcher_flags or ()))
     fmt = format_of(document)
-    data = fmt.with_flags(document.data, fsdp, classes, min_params)
+    data = _with_launcher_flags(document, fmt, launcher_flags or {})
+    data = fmt.with_flags(data, fsdp, classes, min_params)
     if fmt is ACCELERATE and fsdp:
         data = edited(data, _DISTRIBUTED_TYPE, "FSDP")
     mixed_precision = "no" if precision == "fp32" else precision
@@ -47,6 +59,8 @@ def read_config(
     findings = [_misread_warning(document, misreading) for misreading in misreadings]
     if settings.version is not None:
         findings += ignored_key_warnings(document, fmt, data, settings)
+    elif path is None or _DISTRIBUTED_TYPE in document.flags:
+        findings += [_FLAGS_LEAVE_FSDP_OFF] if data.get("fsdp_config") else []
     elif all(misreading.key != _DISTRIBUTED_TYPE for misreading in misreadings):
         findings.append(_fsdp_off(document))
     if mixed_precision:  # Trainer's file has no key for the precision.
@@ -71,6 +85,25 @@ def read_config(
         findings=tuple(findings),
         classes_at=None if classes else _classes_at(document),
     )
+
+
+def _with_launcher_flags(
+    document: Document, fmt: ConfigFormat, flags: Mapping[Key, object]
+) -> Data:
+    """The file's data, with the values of `accelerate launch`'s flags. None removes a key."""
+    data: Data = document.data
+    if fmt is not ACCELERATE:
+        if flags.keys() - {("num_processes",), ("num_machines",), ("gpu_ids",)}:
+            raise BadInput(
+                f"{document.path} is Trainer's, and accelerate launch's settings cannot amend it.",
+                "give the file to the script itself, as with --fsdp_config, in place of --config.",
+            )
+        return data
+    for key, value in flags.items():
+        # accelerate also reads a block's keys without their prefix.
+        data = edited(data, (*key[:-1], key[-1].removeprefix("fsdp_")), REMOVED)
+        data = edited(data, key, REMOVED if value is None else value)
+    return data
 
 
 def _accepted(
@@ -111,4 +144,4 @@ def _fsdp_off(document: Document) -> Finding:
 def _classes_at(document: Document) -> Location | None:
     """The line that names the classes to wrap."""
     keys = [entry.key for entry in document.entries if entry.key[-1].endswith("cls_to_wrap")]
-    return document.locate(keys[-1]) if keys else None
+    return document.origin(keys[-1]) if keys else None

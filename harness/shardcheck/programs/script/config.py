@@ -35,7 +35,8 @@ def launch_with(config: LaunchConfig, note: Callable[[str], None], refuse: Refus
             try:
                 require_classes(config.settings.classes, model, model)
             except BadInput as error:
-                refuse(BadInput(f"{config.classes_at}: {error.cause}", error.fix))
+                where = f"{config.classes_at}: " if config.classes_at else ""
+                refuse(BadInput(where + error.cause, error.fix))
             raise
 
 

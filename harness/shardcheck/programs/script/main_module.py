@@ -1,18 +1,19 @@
 """Runs a script as Python runs its main module."""
 
 import importlib.util
+import os
 import pkgutil
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
 from shardcheck.patching.user_code import claim_for_user
-from shardcheck.programs.script.source import Script
+from shardcheck.programs.script.source import Script, ScriptCommand
 
 
-def run_as_main(script: Script, arguments: Sequence[str]) -> None:
+def run_as_main(command: ScriptCommand) -> None:
     """Does what `python script.py` or `python -m script` would, in this process."""
+    script, arguments = command.script, command.arguments_of(int(os.environ["LOCAL_RANK"]))
     sys.argv[:] = [str(script.file) if script.module else script.name, *arguments]
     sys.path.insert(0, str(script.folder))
     _forget_shadowed_modules(script.folder)

@@ -79,7 +79,7 @@ class ScriptProgram:
             import_as_spawned_child(script)
 
         spawn_in_place(share_files, become_child, rank.end)
-        run_as_main(script, self.command.arguments)
+        run_as_main(self.command)
 
 
 def _limit_model_size(shrink: bool, rank: Rank, note: _AddNote) -> None:

@@ -3,11 +3,12 @@
 import ast
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from shardcheck.errors import BadInput, closest
+from shardcheck.programs.script.launch import Launch
 
 _SPAWNERS = frozenset({"spawn", "start_processes"})
 
@@ -41,6 +42,12 @@ class ScriptCommand:
     arguments: tuple[str, ...] = ()
     config: str | None = None
     shrink: bool = False
+    launch: Launch = field(default_factory=Launch)
+
+    def arguments_of(self, local_rank: int) -> tuple[str, ...]:
+        if self.launch.passes_local_rank:
+            return f"--local-rank={local_rank}", *self.arguments
+        return self.arguments
 
 
 def find_script(name: str, is_module: bool = False) -> Script:
