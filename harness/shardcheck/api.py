@@ -7,7 +7,7 @@ from here the names that this module only imports.
 # ruff: noqa: F401
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ from shardcheck.programs.script.source import ScriptCommand, find_script
 from shardcheck.report import annotations, summary
 from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
+from shardcheck.shrink.overrides import parse_overrides
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ def verify_script(
     module: bool = False,
     config: str | os.PathLike[str] | None = None,
     shrink: bool = False,
+    shrink_set: Mapping[str, object] | None = None,
     world_size: int | None = None,
     steps: int | None = None,
     backend: Backend | None = None,
@@ -92,7 +94,8 @@ def verify_script(
     options = with_defaults(world_size, steps, backend, device, timeout, strict)
     found = find_script(os.fspath(script), module)
     config_file = None if config is None else os.fspath(config)
-    command = ScriptCommand(found, tuple(map(str, args)), config_file, shrink)
+    sizes = dict(shrink_set or {})
+    command = ScriptCommand(found, tuple(map(str, args)), config_file, shrink or bool(sizes), sizes)
     return published(check(jobs.ScriptJob(command, options), gate))
 
 

@@ -43,7 +43,8 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
 @click.option("--config", type=click.Path(), help="An accelerate YAML or a Trainer JSON.")
-@click.option("--shrink", is_flag=True, help="Make from_pretrained return tiny random models.")
+@click.option("--shrink", is_flag=True, help="Make the script's models tiny and random.")
+@click.option("--shrink-set", multiple=True, metavar="NAME=VALUE", help="Shrink, and set a size.")
 @click.option("--show-output", is_flag=True, help="Print what the script printed.")
 @click.option("--log", type=click.Path(path_type=Path), help="Write what the script printed.")
 @run_flags
@@ -54,6 +55,7 @@ def run(
     module: bool,
     config: str | None,
     shrink: bool,
+    shrink_set: tuple[str, ...],
     show_output: bool,
     log: Path | None,
     launch_line: LaunchLine,
@@ -66,7 +68,8 @@ def run(
     they are. All that follows SCRIPT is the script's.
     What the script writes, renames or deletes goes to a scratch folder.
     """
-    command = api.ScriptCommand(api.find_script(script, module), args, config, shrink)
+    found, sizes = api.find_script(script, module), api.parse_overrides(shrink_set)
+    command = api.ScriptCommand(found, args, config, shrink or bool(sizes), sizes)
     log = log if api.is_rank_zero() else None
     if log:
         files.require_writable(log)

@@ -193,6 +193,14 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Shrunk:
+    """`--shrink` gave the script a tiny model or config, which its other code may not fit."""
+
+    what: str
+    """The name that was loaded, or the class that was built."""
+
+
+@dataclass(frozen=True)
 class TokensWeighed:
     """Backward passed through a loss whose tokens all weigh the same."""
 

@@ -1,24 +1,22 @@
 """Monkey-patches `from_pretrained`: to size a model before it loads, or to load a tiny one."""
 
 import copy
-import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy, size_based_auto_wrap_policy
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
-from shardcheck.errors import BadInput, Refuse
-from shardcheck.hf.shrink.config import shrink_config
-from shardcheck.parallel import wrapping
-from shardcheck.patching import Function, converting, patch, patched, when_imported
+from shardcheck.errors import BadInput
+from shardcheck.hf.shrink.config import configs_in, shrink_config
+from shardcheck.patching import Function, converting, patch
+from shardcheck.shrink.overrides import Overrides
+from shardcheck.shrink.rules import ConfigDict
+from shardcheck.shrink.shrinker import Shrinker
 
 _TINY = "shrunk_by_shardcheck"
 """The attribute that marks a tiny config. `save_pretrained` keeps it, so it marks checkpoints."""
@@ -47,26 +45,35 @@ def weigh_before_loading(weigh: Callable[[str, nn.Module], None]) -> None:
     patch(PreTrainedModel, "from_pretrained", from_pretrained)
 
 
-def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
+def shrink_pretrained(shrinker: Shrinker) -> None:
     """Makes `from_pretrained` return tiny configs, and tiny models with random weights.
 
-    Configs shrink too, so that a layer which the script sizes by a config fits the model.
+    Configs shrink too, so that a layer which the script sizes by a config fits the model. One that
+    the script writes itself shrinks when a model is built from it.
     """
     shrunk: dict[str, PretrainedConfig] = {}
-    originals: dict[tuple[str | None, type], PretrainedConfig] = {}
-    full_sizes: WeakKeyDictionary[nn.Module, Callable[[], nn.Module]] = WeakKeyDictionary()
+    real_sizes: dict[tuple[str | None, type], ConfigDict] = {}
 
     def tiny(config: PretrainedConfig) -> PretrainedConfig:
         if getattr(config, _TINY, False):
             return config
         key = f"{config.name_or_path}{config.to_json_string()}"
         if key not in shrunk:
-            originals[config.name_or_path, type(config)] = config
             try:
-                shrunk[key] = _shrink(config)
+                shrunk[key] = _shrink(config, shrinker.overrides)
             except BadInput as error:
-                refuse(error)
+                fix = "correct a size with --shrink-set NAME=VALUE, or use a small model."
+                shrinker.refuse(BadInput(error.cause, fix))
+            shrinker.shrunk(config.name_or_path or type(config).__name__)
+        after = vars(shrunk[key])
+        real_sizes[config.name_or_path, type(config)] = {
+            name: value for name, value in vars(config).items() if after.get(name, value) != value
+        }
         return copy.deepcopy(shrunk[key])
+
+    def both_sizes(config: PretrainedConfig) -> tuple[ConfigDict, ConfigDict]:
+        after = vars(tiny(config))
+        return vars(config) | real_sizes.get((config.name_or_path, type(config)), {}), after
 
     def load_config(load: Function, *args: Any, **kwargs: Any) -> Any:
         loaded = load(*args, **kwargs)
@@ -74,25 +81,27 @@ def shrink_pretrained(note: Callable[[str], None], refuse: Refuse) -> None:
 
     def load_model(load: Function, cls: Any, *args: Any, **kwargs: Any) -> Any:
         name, rest = _split_name(args, kwargs)
-        if name is None or _is_tiny_checkpoint(name):
-            return load(cls, name, *rest, **kwargs)
-        config = tiny(_config_of(cls, name, kwargs))
-        if kwargs.pop(_QUANTISED, None):
-            note("--shrink left the model unquantised.")
-        full = originals.get((config.name_or_path, type(config)), config)
-        loaded = _load_random(load, cls, config, rest, kwargs)
+        with shrinker.paused():
+            if name is None or _is_tiny_checkpoint(name):
+                return load(cls, name, *rest, **kwargs)
+            config = tiny(_config_of(cls, name, kwargs))
+            if kwargs.pop(_QUANTISED, None):
+                shrinker.note("--shrink left the model unquantised.")
+            loaded = _load_random(load, cls, config, rest, kwargs)
+        full = copy.copy(config)
+        vars(full).update(both_sizes(config)[0])
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        full_sizes[model] = lambda: _on_meta(cls, full, rest, kwargs)
+        shrinker.full_sizes[model] = lambda: _build(cls, full, rest, kwargs)
         model.name_or_path = model.config.name_or_path = str(name)
         size = sum(parameter.numel() for parameter in model.parameters())
         stand_in = f"a random {type(model).__name__} of {size:,} parameters"
-        note(f"--shrink replaced {name} with {stand_in}.")
+        shrinker.note(f"--shrink replaced {name} with {stand_in}.")
         return loaded
 
+    shrinker.config_classes[PretrainedConfig] = both_sizes
     patch(AutoConfig, "from_pretrained", load_config)
     patch(PretrainedConfig, "from_pretrained", load_config)
     patch(PreTrainedModel, "from_pretrained", load_model)
-    _wrap_as_at_full_size(full_sizes, note)
 
 
 def replace_flash_attention(note: Callable[[str], None]) -> None:
@@ -106,14 +115,15 @@ def replace_flash_attention(note: Callable[[str], None]) -> None:
     patch(PreTrainedModel, "_check_and_adjust_attn_implementation", attention)
 
 
-def _shrink(config: PretrainedConfig) -> PretrainedConfig:
+def _shrink(config: PretrainedConfig, overrides: Overrides) -> PretrainedConfig:
     attention, config = config._attn_implementation, copy.deepcopy(config)
     config._attn_implementation = None
     vars(config).pop(_QUANTISED, None)
     with torch.random.fork_rng(devices=[]):
-        tiny = shrink_config(config, keep_inputs=True)
+        tiny = shrink_config(config, keep_inputs=True, overrides=overrides)
     tiny._attn_implementation, tiny.name_or_path = attention, config.name_or_path
-    setattr(tiny, _TINY, True)
+    for part in configs_in(tiny):
+        setattr(part, _TINY, True)
     return tiny
 
 
@@ -176,44 +186,3 @@ def _dtype_of(config: PretrainedConfig, kwargs: dict[str, Any]) -> Any:
 def _is_tiny_checkpoint(name: Any) -> bool:
     file = Path(name, "config.json")
     return file.is_file() and _TINY in json.loads(file.read_text())
-
-
-def _wrap_as_at_full_size(
-    full_sizes: Mapping[nn.Module, Callable[[], nn.Module]], note: Callable[[str], None]
-) -> None:
-    """Makes size-based wrap policies choose their units on the full-size model.
-
-    For each tiny model, `full_sizes` has a function that builds the real one on the meta device.
-    """
-
-    def chosen(root: nn.Module, choose: Callable[[nn.Module], wrapping.Paths]) -> set[nn.Module]:
-        units: set[nn.Module] = set()
-        for module in root.modules():
-            if module in full_sizes:
-                units |= wrapping.modules_at(choose(full_sizes[module]()), module)
-                note("The size-based wrap policy chose its units on the full-size model.")
-        return units
-
-    @patched(FullyShardedDataParallel, "__init__")
-    def wrap(original: Function, wrapper: Any, module: nn.Module, *args: Any, **kw: Any) -> None:
-        policy = kw.get("auto_wrap_policy")
-        if policy and _is_by_size(policy):
-            units = chosen(module, lambda full: wrapping.paths_by_policy(full, policy))
-            by_path = functools.partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
-            kw["auto_wrap_policy"] = by_path if units else policy
-        original(wrapper, module, *args, **kw)
-
-    def patch_accelerate(fsdp_utils: Any) -> None:
-        @patched(fsdp_utils, "fsdp2_prepare_auto_wrap_policy")
-        def prepare(original: Function, plugin: Any, model: nn.Module) -> Any:
-            policy = original(plugin, model)
-            if not _is_by_size(plugin.auto_wrap_policy):
-                return policy
-            units = chosen(model, lambda full: wrapping.paths_where(full, policy))
-            return units.__contains__ if units else policy
-
-    when_imported("accelerate.utils.fsdp_utils", patch_accelerate)
-
-
-def _is_by_size(policy: object) -> bool:
-    return getattr(policy, "func", policy) is size_based_auto_wrap_policy

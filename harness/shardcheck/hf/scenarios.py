@@ -16,12 +16,12 @@ from shardcheck.hf.kernels import foreign_kernels
 from shardcheck.hf.lora import require_peft
 from shardcheck.hf.policy import Policy, require_choices
 from shardcheck.hf.shrink.config import cannot_shrink, configs_in, shrink_config
-from shardcheck.hf.shrink.layers import layer_drops
 from shardcheck.hf.source import load_config
 from shardcheck.hf.tasks import choose_task, require_task
 from shardcheck.hf.trial import loss_of, takes, working_batches
 from shardcheck.parallel import wrapping
 from shardcheck.scenario import Origin, Scenario
+from shardcheck.shrink.layers import layer_drops
 
 _AUDIO_INPUTS = ("input_features", "input_values", "audio_input_features")
 

@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
 from shardcheck.errors import BadInput, closest, reason_of
 from shardcheck.hf.hub import CONFIG_FILE, fetch_config
-from shardcheck.hf.shrink.layers import COUNTS
+from shardcheck.shrink.layers import COUNTS
 
 MOST_LAYERS = 1000
 MOST_LABELS = 1_000_000

@@ -32,6 +32,7 @@ for hook in (integrations.hooks.in_script, integrations.hooks.on_fake_cuda):
         if importlib.util.find_spec(module.partition(".")[0]):
             importlib.import_module(module)
 import accelerate.utils.fsdp_utils, torch.distributed.checkpoint
+type("Model", (torch.nn.Module,), {"__init__": lambda self: None})()
 print("\\n" + json.dumps([(each.file, each.line) for each in patching.APPLIED]))
 """
 

@@ -1,8 +1,5 @@
-"""Shrinks a transformers config, keeping what matters to sharding.
+"""Shrinks a transformers config, with every tower: the text, vision or audio part of a model.
 
-Tied weights, grouped-query heads, each kind of layer, experts, encoder and decoder, and every
-tower (the text, vision or audio part of a multimodal model) survive. `config.shrink_config` applies
-rules that go by the names of settings, which transformers keeps fairly uniform:
-`layers` chooses the layers to keep, `sizes` narrows them, `inputs` cuts the vocabulary,
-positions and images, and `exceptions` has the few architectures that fit no rule.
+`config.shrink_config` applies the rules of `shardcheck.shrink`. Besides, `inputs` cuts the
+vocabulary, positions and images, and `exceptions` has the few architectures that fit no rule.
 """

@@ -9,8 +9,10 @@ from transformers import PretrainedConfig
 
 from shardcheck.errors import BadInput, reason_of
 from shardcheck.hf.kernels import plain_kernels
-from shardcheck.hf.shrink import exceptions, inputs, layers, sizes
-from shardcheck.hf.shrink.rules import ConfigDict
+from shardcheck.hf.shrink import exceptions, inputs
+from shardcheck.shrink import layers, sizes
+from shardcheck.shrink.overrides import Overrides
+from shardcheck.shrink.rules import ConfigDict
 
 Config = TypeVar("Config", bound=PretrainedConfig)
 
@@ -18,7 +20,9 @@ NAMED_AFTER_LAYERS = ("stage_names", "out_features", "out_indices")
 """Settings of vision backbones, which work them out again for the layers that are left."""
 
 
-def shrink_config(config: Config, *, keep_inputs: bool = False) -> Config:
+def shrink_config(
+    config: Config, *, keep_inputs: bool = False, overrides: Overrides | None = None
+) -> Config:
     """A tiny counterpart of `config`, which is left as it is.
 
     With `keep_inputs` the tiny model takes what the real one takes: it has the same vocabulary,
@@ -28,7 +32,7 @@ def shrink_config(config: Config, *, keep_inputs: bool = False) -> Config:
     widths = {sizes.model_width(settings) for settings in family} - {0}
     tokens = None if keep_inputs else inputs.token_map(family)
     try:
-        return _shrink(config, widths, tokens)
+        return _shrink(config, widths, tokens, overrides or Overrides({}))
     except Exception as error:  # each config class validates in its own way
         raise cannot_shrink(config, error) from error
 
@@ -53,8 +57,17 @@ def _sub_configs(config: PretrainedConfig) -> dict[str, PretrainedConfig]:
     return {name: part for name, part in vars(config).items() if isinstance(part, PretrainedConfig)}
 
 
-def _shrink(config: Config, widths: set[int], tokens: dict[int, int] | None) -> Config:
-    parts = {name: _shrink(part, widths, tokens) for name, part in _sub_configs(config).items()}
+def _shrink(
+    config: Config,
+    widths: set[int],
+    tokens: dict[int, int] | None,
+    overrides: Overrides,
+    path: str = "config",
+) -> Config:
+    parts = {
+        name: _shrink(part, widths, tokens, overrides, f"{path}.{name}")
+        for name, part in _sub_configs(config).items()
+    }
     left_out = {"model_type", *parts, *NAMED_AFTER_LAYERS}
     full = {name: value for name, value in config.to_dict().items() if name not in left_out}
     tiny = sizes.narrow(layers.keep_each_kind(full), widths)
@@ -62,6 +75,7 @@ def _shrink(config: Config, widths: set[int], tokens: dict[int, int] | None) -> 
         tiny = inputs.cut(tiny, tokens) | exceptions.OF_INPUTS.get(config.model_type, {})
     if exception := exceptions.OF_SIZES.get(config.model_type):
         tiny |= exception(tiny)
+    tiny |= overrides.within(path, tiny)
     changed = {name for name in tiny if tiny[name] != full.get(name)}
     return _construct(type(config), tiny | parts | plain_kernels(config), changed)
 

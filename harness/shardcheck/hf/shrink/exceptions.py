@@ -7,8 +7,8 @@ to the settings that must change. `OF_INPUTS` has changes that apply only if the
 from collections.abc import Callable
 
 from shardcheck.hf.shrink.inputs import PATCHES_PER_SIDE
-from shardcheck.hf.shrink.rules import ConfigDict
-from shardcheck.hf.shrink.sizes import ALIGNMENT, HEAD_SIZE, WIDTH
+from shardcheck.shrink.rules import ConfigDict
+from shardcheck.shrink.sizes import ALIGNMENT, HEAD_SIZE, WIDTH
 
 
 def _two_hybrid_layers(tiny: ConfigDict) -> ConfigDict:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from shardcheck.hf.shrink.rules import ConfigDict, Rules, apply, at_most, first
+from shardcheck.shrink.rules import ConfigDict, Rules, apply, at_most, first
 
 VOCABULARY = 128
 POSITIONS = 128

@@ -11,10 +11,11 @@ from shardcheck.fake_cuda.runtime import imitate_cuda
 from shardcheck.integrations.hooks import ScriptRank, in_script, on_fake_cuda
 from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
-from shardcheck.patching import Function, when_imported
+from shardcheck.patching import Function
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.protect import protect_files
 from shardcheck.programs.script.main_module import import_as_spawned_child, run_as_main
+from shardcheck.programs.script.model_size import limit_model_size
 from shardcheck.programs.script.processes import (
     DefaultGroup,
     fork_all_children,
@@ -24,7 +25,6 @@ from shardcheck.programs.script.processes import (
 from shardcheck.programs.script.randomness import announce_draws, repeat_entropy
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.programs.script.trackers import switch_off_trackers
-from shardcheck.programs.size_limit import SizeLimit, guard_new_models, weight_bytes
 from shardcheck.record.probes import IN_SCRIPTS
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.recorder import Recorder
@@ -60,7 +60,7 @@ class ScriptProgram:
         overlay = protect_files(own if script.spawns and rank.index else shared, rank.scratch)
         share_files = functools.cache(lambda: overlay.use_layer(shared))
         switch_off_trackers(script.folder)
-        _limit_model_size(self.command.shrink, rank, note)
+        size_limit = limit_model_size(self.command, rank, note)
         _adapt_to_rank(rank, overlay, note, share_files)
         # torchrun sets these variables too, and some scripts read them.
         elastic = {"GROUP_RANK": "0", "ROLE_RANK": str(rank.index), "TORCHELASTIC_RUN_ID": "none"}
@@ -79,33 +79,8 @@ class ScriptProgram:
             import_as_spawned_child(script)
 
         spawn_in_place(share_files, become_child, rank.end)
-        run_as_main(self.command)
-
-
-def _limit_model_size(shrink: bool, rank: Rank, note: _AddNote) -> None:
-    """Refuses a model that is too large, or with `shrink` has `from_pretrained` load a tiny one."""
-    smaller = "give the script a smaller model"
-    fix = (
-        f"{smaller}: --shrink only changes what `from_pretrained` loads."
-        if shrink
-        else f"add --shrink, under which `from_pretrained` returns a tiny model, or {smaller}."
-    )
-    limit = SizeLimit(rank, fix)
-    guard_new_models(limit)
-
-    def patch_transformers(_module: object) -> None:
-        from shardcheck.hf import pretrained
-
-        if shrink:
-            pretrained.shrink_pretrained(note, rank.end)
-        else:
-            pretrained.weigh_before_loading(
-                lambda name, model: limit.require(name, weight_bytes(model))
-            )
-        if shrink or device().type == "cpu":
-            pretrained.replace_flash_attention(note)
-
-    when_imported("transformers.modeling_utils", patch_transformers)
+        with size_limit:
+            run_as_main(self.command)
 
 
 def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Function) -> None:

@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -42,6 +42,7 @@ class ScriptCommand:
     arguments: tuple[str, ...] = ()
     config: str | None = None
     shrink: bool = False
+    shrink_set: Mapping[str, object] = field(default_factory=dict)
     launch: Launch = field(default_factory=Launch)
 
     def arguments_of(self, local_rank: int) -> tuple[str, ...]:

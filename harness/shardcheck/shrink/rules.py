@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 ConfigDict = dict[str, Any]
-"""A model's settings, as `PretrainedConfig.to_dict` returns them."""
+"""A model's settings, by name."""
 Rules = Mapping[str, Callable[[int], int]]
 """Each key is a regular expression for a setting's whole name. The first match applies."""
 

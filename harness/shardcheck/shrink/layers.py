@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from shardcheck.hf.shrink.rules import ConfigDict, Rules, apply, at_most, first
+from shardcheck.shrink.rules import ConfigDict, Rules, apply, at_most, first
 
 DEPTH = 2
 MOST_KINDS = 4
@@ -15,9 +15,11 @@ LAYER_DROP = 0.25
 # Names of settings: the number of layers, lists of layer indices, and numbers of special layers
 # at the start and at the end of the stack.
 COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+ANY_COUNT = r"(.*_)?(n|num)_(.*_)?layers?(_per_stack)?|n?layers|(n|num)_blocks|.*coder_layers|depth"
 INDEX_LISTS = r".*_(layer_ids|idxs|indexes|indices)|(moe|mlp_only|cross_attention|index)_layers"
 LEADING_COUNTS = (
     "first_k_dense_replace",
+    "n_dense_layers",
     "num_dense_layers",
     "num_dense_blocks",
     "max_window_layers",
@@ -29,8 +31,8 @@ RULES: Rules = {
         at_most(DEPTH)
     ),
     r".*_layer_offset": at_most(DEPTH - 1),
-    r"(.*_)?(n|num)_(.*_)?layers?(_per_stack)?|num_blocks|.*coder_layers": at_most(DEPTH),
-    r"depths?|block_sizes|num_block_repeats": at_most(DEPTH),
+    ANY_COUNT: at_most(DEPTH),
+    r"depths|block_sizes|num_block_repeats": at_most(DEPTH),
     r"n_attn_blocks|num_self_attends_per_block": at_most(DEPTH),
 }
 
@@ -68,7 +70,9 @@ def layer_drops(settings: ConfigDict) -> list[str]:
 
 def _is_per_layer(name: str, value: Any, count: int) -> bool:
     has_one_each = count > DEPTH and isinstance(value, list | tuple) and len(value) == count
-    return has_one_each and not re.fullmatch(rf"{INDEX_LISTS}|.*token.*|architectures", name)
+    if has_one_each and re.fullmatch(INDEX_LISTS, name):
+        return all(item in (0, 1) for item in value)  # A switch for each layer, despite its name.
+    return has_one_each and not re.fullmatch(r".*token.*|architectures", name)
 
 
 def _member_layers(full: ConfigDict, count: int) -> dict[str, Sequence[int]]:
@@ -76,7 +80,8 @@ def _member_layers(full: ConfigDict, count: int) -> dict[str, Sequence[int]]:
     members: dict[str, Sequence[int]] = {}
     for name, value in full.items():
         if isinstance(value, list | tuple) and re.fullmatch(INDEX_LISTS, name):
-            members[name] = value
+            if not _is_per_layer(name, value, count):
+                members[name] = value
         elif isinstance(value, int) and name in LEADING_COUNTS:
             members[name] = range(value)
         elif isinstance(value, int) and name in TRAILING_COUNTS:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from shardcheck.hf.shrink.rules import ConfigDict, Rules, apply, at_most, first, unchanged
+from shardcheck.shrink.rules import ConfigDict, Rules, apply, at_most, first, unchanged
 
 WIDTH = 32
 HEADS = 4
@@ -12,8 +12,20 @@ EXPERTS = 4
 ALIGNMENT = 16
 """Widths stay multiples of this, so that heads and groups divide them."""
 
-WIDTH_NAMES = ("hidden_size", "d_model", "n_embd", "emb_dim", "dim", "embed_dim", "hidden_dim")
-HEAD_NAMES = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
+WIDTH_NAMES = (
+    "hidden_size",
+    "d_model",
+    "n_embd",
+    "emb_dim",
+    "dim",
+    "embed_dim",
+    "hidden_dim",
+    "model_dim",
+    "embedding_dim",
+    "n_embed",
+    "width",
+)
+HEAD_NAMES = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "heads")
 
 
 def model_width(settings: ConfigDict) -> int:
@@ -37,25 +49,27 @@ def _rules(full: ConfigDict, widths: Collection[int]) -> Rules:
     return {
         r".*(vocab|kernel|patch|image|position|mel_bins).*|num_channels": unchanged,
         # Heads. Grouped queries stay grouped, and a single shared head stays single.
-        r"(.*_)?(num_key_value_heads|kv_n_heads|kv_heads|num_query_groups|n_head_kv)": (
+        r"(.*_)?(num_key_value_heads|kv_n_heads|kv_heads|(n|num)_query_groups|n_head_kv)": (
             lambda shared: HEADS if heads > 1 and shared == heads else min(shared, HEADS // 2)
         ),
         r"linear_num_key_heads": at_most(HEADS // 2),
-        r"(.*_)?(heads|n_head|heads_per_layer)": lambda n: 1 if in_stages or n == 1 else HEADS,
+        r"(.*_)?(n?heads|n_?head|heads_per_layer)": lambda n: 1 if in_stages or n == 1 else HEADS,
         r"(.*_)?qk_head_dim": at_most(2 * HEAD_SIZE),
         r"(.*_)?(head_?dim|d_head|dim_head|d_kv|kv_channels|key_dim)": at_most(HEAD_SIZE),
         r"attention_head_size": at_most(HEAD_SIZE),
         r"rotary_dim": at_most(HEAD_SIZE // 2),
         # Experts. A token still visits several, but not all.
-        r".*(experts_per_tok(en)?|moe_k|moe_top_?k|shared_experts)": at_most(EXPERTS // 2),
-        r".*(experts|expert_num)": at_most(EXPERTS),
-        r"topk_group": at_most(1),
-        r"(.*_)?(n_?groups?|num_expert_group|o_groups|groups_width|num_filters)": at_most(2),
+        r".*(experts?_per_tok(en)?|moe_k|moe_top_?k|(shared|activated)_experts)": at_most(
+            EXPERTS // 2
+        ),
+        r".*(experts|expert_num)|n_expert": at_most(EXPERTS),
+        r"topk_group|n_topk_groups|(n|num)_limited_groups": at_most(1),
+        r"(.*_)?(n_?groups?|(n|num)_expert_groups?|o_groups|groups_width|num_filters)": at_most(2),
         # Widths.
         r".*(_rank|_lowrank|state_size|d_state|multiple_of|divisible_by)": at_most(ALIGNMENT),
         r".*(intermediate_size|ffn_dim|ffn_hidden_size|inner|mlp_dim).*": at_most(2 * WIDTH),
-        r"d_?ff|dim_ff|feed_forward_size": at_most(2 * WIDTH),
-        r"(.*_)?(hidden_sizes?|dims?|width|channels|d_ssm|d_model|n_embd|d_latents)": narrowed,
+        r"d_?ff|dim_ff|dim_feedforward|feed_forward_size": at_most(2 * WIDTH),
+        r"(.*_)?(hidden_sizes?|dims?|width|channels|d_ssm|d_model|n_embe?d|d_latents)": narrowed,
         r".*(embed(ding)?|input|output|bottleneck|proj(ection)?|head)_size": narrowed,
         r"hidden_size_.*": narrowed,
     }
