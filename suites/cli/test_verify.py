@@ -167,7 +167,7 @@ def test_a_private_api_that_has_moved_names_the_supported_versions(cli, file, ap
     result = cli("verify", f"{file}:correct")
     assert (result.exit_code, result.stdout) == (2, "")
     assert api.rpartition(".")[2] in result.stderr
-    assert "torch 2.11 to 2.14" in result.stderr
+    assert "torch 2.8 to 2.14" in result.stderr
 
 
 HOSTILE = "x\n::error::a\n\x1b[31m:\x1b[0m:add-mask::b ##[group]c\x1b]0;title\x07\x9b2J\x0e"

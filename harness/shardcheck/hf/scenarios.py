@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from torch import nn
 from transformers import PretrainedConfig
 from transformers.utils import logging
@@ -23,6 +25,7 @@ from shardcheck.parallel import wrapping
 from shardcheck.scenario import Origin, Scenario
 from shardcheck.shrink.layers import layer_drops
 
+_OLDEST_TRANSFORMERS = "4.57"
 _AUDIO_INPUTS = ("input_features", "input_values", "audio_input_features")
 
 
@@ -46,6 +49,7 @@ def model_scenario(
     `config_overrides` change the full-size config before it is shrunk.
     Adjust the result with `dataclasses.replace`.
     """
+    _require_transformers()
     policy = Policy(fsdp, precision, wrapping.class_names(wrap), adapters=lora)
     require_choices(fsdp, precision, policy.classes, min_params)
     if task is not None:
@@ -77,6 +81,15 @@ def model_scenario(
     notes = (*_shrinking_notes(full_meta, tiny_meta), *at_any_size, *policy.notes(tiny_meta))
     origin = Origin(full_size, notes=notes)
     return Scenario(tiny.build, policy, batches, loss_of, name=name, origin=origin)
+
+
+def _require_transformers() -> None:
+    if Version(transformers.__version__).release < Version(_OLDEST_TRANSFORMERS).release:
+        raise BadInput(
+            f"--model needs transformers {_OLDEST_TRANSFORMERS} or newer, "
+            f"and {transformers.__version__} is installed.",
+            "check your training script with `shardcheck run --shrink`, or upgrade transformers.",
+        )
 
 
 @contextmanager

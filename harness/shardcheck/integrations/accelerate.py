@@ -4,6 +4,8 @@ import functools
 import os
 from typing import Any
 
+from packaging.version import Version
+
 from shardcheck.data.libraries import Library, register
 from shardcheck.integrations.hooks import ScriptRank, in_reference, in_script
 from shardcheck.patching import (
@@ -18,7 +20,7 @@ from shardcheck.patching import (
 register(
     Library(
         "accelerate",
-        tested=("1.15", "1.16"),
+        tested=("1.0", "1.16"),
         is_framework=True,
         preload="server",
         takes_config=True,
@@ -92,7 +94,7 @@ def _find_no_trackers(tracking: Any, _rank: ScriptRank) -> None:
 
 @in_reference("accelerate.utils.fsdp_utils")
 def _load_without_meshes(fsdp_utils: Any, _: None) -> None:
-    """accelerate 1.15 takes every parameter for a DTensor when it broadcasts rank 0's state dict.
+    """Before 1.16, accelerate takes every parameter for a DTensor as it sends rank 0's weights.
 
     The reference's parameters are plain tensors, which have no `device_mesh`.
     """
@@ -109,5 +111,5 @@ def _load_without_meshes(fsdp_utils: Any, _: None) -> None:
         model.load_state_dict(loaded, assign=True)
         return model
 
-    if accelerate.__version__.startswith("1.15."):
+    if (1, 6) <= Version(accelerate.__version__).release[:2] < (1, 16):
         patch(fsdp_utils, "fsdp2_load_full_state_dict", load)

@@ -19,7 +19,7 @@ def _hub_folder() -> list[str]:
 register(
     Library(
         "torch",
-        tested=("2.11", "2.14"),
+        tested=("2.8", "2.14"),
         is_framework=True,
         preload="server",
         never_preload=("torch.testing._internal",),

@@ -9,7 +9,7 @@ from shardcheck.patching import converting, override, patch, patch_everywhere, r
 register(
     Library(
         "transformers",
-        tested=("5.17", "5.27"),
+        tested=("4.46", "5.27"),
         is_framework=True,
         preload="server",
         also_imports=("transformers.AutoConfig", "transformers.PreTrainedModel"),

@@ -4,8 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import accelerate
+import transformers
+
 from shardcheck.errors import BadInput
-from shardcheck.hf.config import launcher, settings
+from shardcheck.hf.config import launcher, settings, trainer
 from shardcheck.hf.config.document import Document, Key
 from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP, Data, Settings
 
@@ -29,12 +32,9 @@ _TRAINER_KEYS = (
     "limit_all_gathers",
     "xla",
 )
+"""The keys by which a file is told to be Trainer's, for whichever version it was written."""
 
-_RESHARDING: Mapping[int, Mapping[str, object]] = {
-    1: {"TRUE": "FULL_SHARD", "FALSE": "SHARD_GRAD_OP"},
-    2: launcher.RESHARDS_BY_STRATEGY,
-}
-"""For each FSDP version, its value of `reshard_after_forward` for each of the other version's."""
+_STRATEGY_BY_RESHARDING = {"TRUE": "FULL_SHARD", "FALSE": "SHARD_GRAD_OP"}
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,20 @@ class ConfigFormat:
     name: Literal["accelerate", "trainer"]
     library: str
     """The library's name in messages."""
+    release: str
+    """The installed package and its version, on which the reading of a file depends."""
+    fsdp2_since: str
+    """The first release in which a file can choose FSDP2."""
     derive: Callable[[Data], Settings]
     """Asks the library for the settings, and raises whatever the library raises."""
     block: Key
     """The path of the mapping that holds the FSDP keys; empty for the top level."""
     known_keys: Callable[[], Collection[str]]
-    """Lists the FSDP keys that the library knows, for suggestions."""
+    """Lists the FSDP keys that the installed library knows."""
+
+    def knows(self, name: str) -> bool:
+        """Whether the installed library has this FSDP setting, with or without the prefix."""
+        return not {name, f"fsdp_{name}"}.isdisjoint(self.known_keys())
 
     def attempt(self, data: Data) -> Settings | Exception:
         """Like `derive`, but returns the library's exception."""
@@ -63,14 +71,21 @@ class ConfigFormat:
     ) -> Data:
         """A copy of `data` in which the command line's flags replace the file's values."""
         values: dict[str, object] = {}
-        if fsdp is not None:
+        if fsdp is not None and self.knows("version"):
             values["version"] = fsdp
             data = self._resharding_as_in(fsdp, data)
+        elif fsdp == 2:
+            fix = f"leave out --fsdp 2, or upgrade to {self.fsdp2_since} or newer."
+            raise BadInput(f"{self.release} cannot take FSDP2 from a config.", fix)
         if min_params is not None:
             values |= {"auto_wrap_policy": SIZE_WRAP, "min_num_params": min_params}
         if wrap:
             values["auto_wrap_policy"] = TRANSFORMER_WRAP
             values["transformer_layer_cls_to_wrap"] = ",".join(wrap)
+        if "auto_wrap_policy" in values and not self.knows("auto_wrap_policy"):
+            # This Trainer chooses the policy by which of the two keys is there.
+            values = {"min_num_params": REMOVED, "transformer_layer_cls_to_wrap": REMOVED} | values
+            values["auto_wrap_policy"] = REMOVED
         for name, value in values.items():
             data = edited(data, (*self.block, name), REMOVED)
             data = edited(data, (*self.block, f"fsdp_{name}"), value)
@@ -78,22 +93,33 @@ class ConfigFormat:
 
     def _resharding_as_in(self, version: int, data: Data) -> Data:
         """Translates `reshard_after_forward`: a strategy under FSDP1, a boolean under FSDP2."""
+        table = _STRATEGY_BY_RESHARDING if version == 1 else launcher.reshards_by_strategy()
         for name in ("reshard_after_forward", "fsdp_reshard_after_forward"):
             key = (*self.block, name)
-            meant = _RESHARDING[version].get(str(value_at(data, key)).upper())
+            meant = table.get(str(value_at(data, key)).upper())
             if meant is not None:
                 data = edited(data, key, meant)
         return data
 
 
 ACCELERATE = ConfigFormat(
-    "accelerate",
-    "accelerate",
-    settings.accelerate_settings,
-    ("fsdp_config",),
-    lambda: [*launcher.launcher_options("fsdp_"), *launcher.launcher_options("parallelism_")],
+    name="accelerate",
+    library="accelerate",
+    release=f"accelerate {accelerate.__version__}",
+    fsdp2_since="accelerate 1.6",
+    derive=settings.accelerate_settings,
+    block=("fsdp_config",),
+    known_keys=lambda: launcher.launcher_options("fsdp_", "parallelism_"),
 )
-TRAINER = ConfigFormat("trainer", "Trainer", settings.trainer_settings, (), lambda: _TRAINER_KEYS)
+TRAINER = ConfigFormat(
+    name="trainer",
+    library="Trainer",
+    release=f"transformers {transformers.__version__}",
+    fsdp2_since="transformers 5",
+    derive=settings.trainer_settings,
+    block=(),
+    known_keys=trainer.known_keys,
+)
 
 
 def format_of(document: Document) -> ConfigFormat:

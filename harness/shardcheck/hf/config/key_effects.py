@@ -9,6 +9,7 @@ from accelerate.utils import constants
 
 from shardcheck.data.finding import Finding
 from shardcheck.errors import BadInput, closest
+from shardcheck.hf.config import trainer
 from shardcheck.hf.config.document import Document, Key, config_warning
 from shardcheck.hf.config.formats import ACCELERATE, REMOVED, ConfigFormat, edited, value_at
 from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP, Data, Settings
@@ -35,6 +36,12 @@ _RENAMED = {
     "transformer_cls_names_to_wrap": "transformer_layer_cls_to_wrap",
 }
 _NEEDS_POLICY = {"transformer_layer_cls_to_wrap": TRANSFORMER_WRAP, "min_num_params": SIZE_WRAP}
+_IN_THE_FSDP_STRING = {
+    **dict.fromkeys(("cpu_offload", "offload_params", "offload"), "offload"),
+    **dict.fromkeys(("sharding_strategy", "reshard_after_forward"), "full_shard or shard_grad_op"),
+    "auto_wrap_policy": "auto_wrap",
+}
+"""For an older Trainer, the word of `TrainingArguments(fsdp=...)` that does each key's job."""
 _MESH_KEYS = "parallelism_config_dp_replicate_size and parallelism_config_dp_shard_size"
 
 
@@ -49,6 +56,8 @@ def ignored_key_warnings(
     else:
         keys = [(name,) for name, value in data.items() if value or not name.startswith("xla")]
     for key in keys:
+        if key[-1].removeprefix("fsdp_") == "version" and value_at(data, key) == settings.version:
+            continue  # A library that has only FSDP1 does what `version: 1` asks for.
         if value_at(data, key) is not None and not _takes_effect(fmt, data, settings, key):
             why, fix = _why_ignored(fmt, data, settings, key)
             message, where = f"{fmt.library} ignores {key[-1]}\n{why}", document.origin(key)
@@ -91,15 +100,22 @@ def _why_ignored(fmt: ConfigFormat, data: Data, settings: Settings, key: Key) ->
     twin = (*key[:-1], name if key[-1] != name else f"fsdp_{name}")
     if value_at(data, twin) is not REMOVED and _takes_effect(fmt, data, settings, twin):
         return f"{twin[-1]} is the same setting, and wins.", "keep one of them."
-    if name in _NEEDS_POLICY and settings.wrap_policy != _NEEDS_POLICY[name]:
+    if name == "version" and not fmt.knows(name):
+        why = f"{fmt.release} cannot take FSDP2 from a config, so it uses FSDP1."
+        return why, f"upgrade to {fmt.fsdp2_since} or newer, or remove it."
+    if fmt is not ACCELERATE and name in _IN_THE_FSDP_STRING and trainer.needs_fsdp_string():
+        why = f"{fmt.release} takes this from the fsdp string of TrainingArguments."
+        return why, f"remove it; that string's word for it is {_IN_THE_FSDP_STRING[name]}."
+    needed_policy = _NEEDS_POLICY.get(name) if fmt.knows("auto_wrap_policy") else None
+    if needed_policy not in (None, settings.wrap_policy):
         why = f"The wrap policy is {settings.wrap_policy}."
-        return why, f"set {prefix}auto_wrap_policy to {_NEEDS_POLICY[name]}, or remove it."
+        return why, f"set {prefix}auto_wrap_policy to {needed_policy}, or remove it."
     if name in ("sharding_strategy", "reshard_after_forward") or "mesh" in name:
         why = f"The config gives FSDP{settings.version} with {settings.strategy}."
         return why, _strategy_fix(fmt, settings, f"{value_at(data, key)} {name}")
     if prefix + name in known or key[-1] in known:
         other_version = 2 if settings.version == 1 else 1
-        if _version_reads(fmt, other_version, key):
+        if fmt.knows("version") and _version_reads(fmt, other_version, key):
             why = f"FSDP{settings.version} has no such setting."
             return why, f"remove it; it counts only if {prefix}version is {other_version}."
         return "The other keys leave it no effect.", "remove it."

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from shardcheck.data.quantities import counted
+from shardcheck.hf.config import trainer
 from shardcheck.hf.config.document import Document
+from shardcheck.hf.config.formats import ConfigFormat
 from shardcheck.hf.config.launch_config import MeshShape, shape_of
-from shardcheck.hf.config.settings import NO_WRAP, SIZE_WRAP, Settings
+from shardcheck.hf.config.settings import NO_WRAP, SIZE_WRAP, Data, Settings
 
 _SHOWN = (
     "use_orig_params",
@@ -19,14 +21,14 @@ _SHOWN = (
 _OTHER_PARALLELISM = {"tp": "tensor", "cp": "context", "sp": "sequence"}
 
 
-def effective_settings(library: str, settings: Settings) -> Iterator[str]:
+def effective_settings(fmt: ConfigFormat, settings: Settings) -> Iterator[str]:
     if settings.version is None:
-        yield f"{library} reads this config with FSDP off."
+        yield f"{fmt.library} reads this config with FSDP off ({fmt.release})."
         return
     precision = "fp32" if settings.precision == "no" else f"{settings.precision} mixed precision"
     yield (
-        f"{library} reads this config as FSDP{settings.version}, {settings.strategy}, "
-        f"{_wrapping(settings)}, {precision}."
+        f"{fmt.library} reads this config as FSDP{settings.version}, {settings.strategy}, "
+        f"{_wrapping(settings)}, {precision} ({fmt.release})."
     )
     details = {"offload": settings.offload, **settings.details}
     if settings.version == 1:
@@ -34,6 +36,19 @@ def effective_settings(library: str, settings: Settings) -> Iterator[str]:
     names = ("offload", *_SHOWN, "ignored_modules")
     shown = [f"{name}={_word(details[name])}" for name in names if details.get(name) is not None]
     yield f"Its other settings: {', '.join(shown)}."
+
+
+def assumed_fsdp_string() -> Iterator[str]:
+    if trainer.needs_fsdp_string():
+        yield (
+            "This Trainer takes the strategy, offload and wrapping from its fsdp string, "
+            f"for which {trainer.usual_fsdp()!r} was assumed."
+        )
+
+
+def missing_version(data: Data, settings: Settings) -> Iterator[str]:
+    if settings.version == 2 and "version" not in trainer.as_loaded(data):
+        yield "The file has no `version`. If it was written for transformers 4, it meant FSDP1."
 
 
 def _wrapping(settings: Settings) -> str:

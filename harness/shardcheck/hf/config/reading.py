@@ -67,12 +67,16 @@ def read_config(
         settings = replace(settings, precision=mixed_precision)
 
     ranks = world_size or shape_of(settings).scaled_down().ranks
-    read_as = list(notes.effective_settings(fmt.library, settings))
+    read_as = list(notes.effective_settings(fmt, settings))
+    if fmt is not ACCELERATE:
+        read_as += notes.assumed_fsdp_string()
     flags = {"fsdp": fsdp, "wrap": ",".join(classes), "min-params": min_params}
     flags["precision"] = precision
     if given := [f"--{flag} {value}" for flag, value in flags.items() if value]:
         read_as.insert(0, f"The config is overridden by {' '.join(given)}.")
     limits = (*notes.left_out(settings), *notes.encoding(document, fmt.library))
+    if fmt is not ACCELERATE:
+        limits += tuple(notes.missing_version(data, settings))
     return LaunchConfig(
         path=document.path,
         kind=fmt.name,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from shardcheck.hf.config import launcher
+from shardcheck.hf.config import launcher, trainer
 
 Data = Mapping[str, Any]
 """The keys and values of a config file."""
@@ -64,12 +64,9 @@ def accelerate_settings(config: Data) -> Settings:
     )
 
 
-def trainer_settings(fsdp_config: Data, fsdp: object = True) -> Settings:
+def trainer_settings(fsdp_config: Data, fsdp: object = None) -> Settings:
     """The settings under `TrainingArguments(fsdp=fsdp, fsdp_config=fsdp_config)`."""
-    arguments = launcher.trainer_plugin_arguments(fsdp_config, fsdp)
-    if arguments is None:
-        raise ValueError("it selects XLA's own FSDP, which shardcheck cannot check")
-    return _plugin_settings(launcher.fsdp_plugin({}, arguments))
+    return _plugin_settings(trainer.fsdp_plugin(fsdp_config, fsdp or trainer.usual_fsdp()))
 
 
 def _ranks(written: object) -> int | None:
@@ -81,22 +78,24 @@ def _ranks(written: object) -> int | None:
 
 
 def _plugin_settings(plugin: Any) -> Settings:
-    if plugin.fsdp_version not in (1, 2):
+    version = getattr(plugin, "fsdp_version", 1)  # accelerate has FSDP2 from 1.6.
+    if version not in (1, 2):
         raise ValueError("the version of FSDP must be 1 or 2")
     details: dict[str, object] = {}
     for name, value in vars(plugin).items():
         if isinstance(value, int | str | Enum | None):
             details[name.removeprefix("fsdp_")] = value.name if isinstance(value, Enum) else value
     # FSDP1 reads whichever of these two keys is set first, so neither may stay in `details`.
-    strategy, reshards = details.pop("sharding_strategy"), details.pop("reshard_after_forward")
-    if plugin.fsdp_version == 1:
+    strategy = details.pop("sharding_strategy")
+    reshards = details.pop("reshard_after_forward", None)
+    if version == 1:
         strategy = str(strategy or reshards).lstrip("_")
         offload = bool(plugin.cpu_offload.offload_params)
     else:
         strategy = f"reshard_after_forward={str(reshards).lower()}"
         offload = hasattr(plugin.cpu_offload, "pin_memory")  # Only `CPUOffloadPolicy` has it.
     return Settings(
-        version=plugin.fsdp_version,
+        version=version,
         strategy=strategy,
         wrap_policy=_POLICIES.get(getattr(plugin.auto_wrap_policy, "__name__", ""), NO_WRAP),
         classes=tuple(plugin.transformer_cls_names_to_wrap or ()),

@@ -1,5 +1,6 @@
 """Trains a Scenario as a plain accelerate loop does, or as Trainer does: set-up and step."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Collection
@@ -12,9 +13,11 @@ from accelerate import Accelerator
 from accelerate.utils import fsdp_utils, is_peft_model
 from torch import nn
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
-from transformers import Trainer, TrainingArguments
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from shardcheck.hf.config.launch_config import LaunchConfig
+from shardcheck.hf.config.trainer import as_loaded, usual_fsdp
 from shardcheck.integrations.accelerate import enable_accelerate_on_cpu
 from shardcheck.launch.device import device
 from shardcheck.parallel.fsdp_on_cpu import set_ranks_per_node
@@ -49,9 +52,10 @@ def set_up_accelerate(
         model, optimizer = accelerator.prepare(model, make_optimizer(model))
         return model, optimizer, extras
     if is_peft_model(model):
-        from transformers.distributed.fsdp import update_fsdp_plugin_peft
+        from peft.utils.other import fsdp_auto_wrap_policy
 
-        update_fsdp_plugin_peft(model, accelerator)  # As Trainer does under FSDP1.
+        # Trainer does the same under FSDP1.
+        accelerator.state.fsdp_plugin.auto_wrap_policy = fsdp_auto_wrap_policy(model)
     # FSDP1 may replace the parameters, so the optimizer has to come second.
     model = accelerator.prepare(model)
     return model, accelerator.prepare(make_optimizer(model)), extras
@@ -67,33 +71,48 @@ def accelerate_step(loop: Loop) -> None:
     loop.optimizer.zero_grad()
 
 
+class _LoopBegins(Exception):
+    """Leaves `Trainer.train` once it has prepared the model and the optimizer."""
+
+
+class _StopBeforeTheLoop(TrainerCallback):
+    def on_train_begin(self, *_args: Any, **_kwargs: Any) -> None:
+        raise _LoopBegins
+
+
 def set_up_trainer(
     scenario: Scenario, config: LaunchConfig, model: nn.Module, units: set[nn.Module] | None
 ) -> Prepared:
-    """Like `set_up_accelerate`, but does what `Trainer.train` does before its loop."""
+    """Like `set_up_accelerate`, but runs `Trainer.train` up to its loop."""
 
     class ScenarioTrainer(Trainer):
         def create_optimizer(self, model: nn.Module | None = None) -> Any:
             if scenario.optimizer:
                 self.optimizer = scenario.optimizer(self.model if model is None else model)
-            return super().create_optimizer(model)
+            # Older versions of transformers have no such parameter.
+            return super().create_optimizer() if model is None else super().create_optimizer(model)
+
+        def get_train_dataloader(self) -> Any:
+            return DataLoader(range(scenario.steps))  # type: ignore[arg-type]
 
     with tempfile.TemporaryDirectory() as unused:
         arguments = TrainingArguments(
             output_dir=unused,
-            fsdp=True,  # type: ignore[arg-type]
-            fsdp_config=dict(config.data),
+            fsdp=usual_fsdp(),  # type: ignore[arg-type]
+            fsdp_config=as_loaded(config.data),
             learning_rate=_LEARNING_RATE,
             lr_scheduler_type="constant",
             max_steps=scenario.steps,
             report_to="none",
         )
-        trainer: Any = ScenarioTrainer(model, arguments)
+        trainer: Any = ScenarioTrainer(model, arguments, callbacks=[_StopBeforeTheLoop()])
     if units is not None:
         wrap_exactly(units, trainer.accelerator.state.fsdp_plugin)
-    model = trainer._prepare_for_training(trainer.args.max_steps, None, None)[0]
+    with contextlib.suppress(_LoopBegins):
+        trainer.train()
     trainer.current_gradient_accumulation_steps = 1
-    return model, trainer.optimizer, {"trainer": trainer, "accelerator": trainer.accelerator}
+    extras = {"trainer": trainer, "accelerator": trainer.accelerator}
+    return trainer.model_wrapped, trainer.optimizer, extras
 
 
 def trainer_step(loop: Loop) -> None:
@@ -111,7 +130,7 @@ def wrap_exactly(modules: Collection[nn.Module], plugin: Any) -> None:
     def selects(module: nn.Module) -> bool:
         return getattr(module, "_checkpoint_wrapped_module", module) in modules
 
-    if plugin.fsdp_version == 1:
+    if getattr(plugin, "fsdp_version", 1) == 1:
         plugin.auto_wrap_policy = partial(lambda_auto_wrap_policy, lambda_fn=selects)
     else:
         # Under FSDP2 accelerate silently drops a custom policy, so it must be monkey-patched.

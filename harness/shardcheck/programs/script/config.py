@@ -1,6 +1,5 @@
 """Applies an accelerate or Trainer config to the script that this rank is about to run."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,8 @@ from torch import nn
 from transformers import TrainingArguments
 
 from shardcheck.errors import BadInput, Refuse, reason_of
-from shardcheck.hf.config import notes
+from shardcheck.hf.config import notes, trainer
+from shardcheck.hf.config.formats import TRAINER
 from shardcheck.hf.config.launch_config import LaunchConfig
 from shardcheck.hf.config.settings import Settings, trainer_settings
 from shardcheck.hf.config.training import enter_launch
@@ -42,23 +42,23 @@ def launch_with(config: LaunchConfig, note: Callable[[str], None], refuse: Refus
 
 def _give_to_trainer(config: LaunchConfig, note: Callable[[str], None], refuse: Refuse) -> None:
     """Uses the file as the `fsdp_config` of every `TrainingArguments` that the script makes."""
-    # `__post_init__` merges the options in the script's `fsdp` string into `fsdp_config`, and sets
-    # `fsdp` to True. These are the configs that have been through that.
-    completed: list[dict[str, Any]] = []
+    # `__post_init__` rewrites `fsdp`, and may merge its options into `fsdp_config`. These are the
+    # pairs that have been through that.
+    completed: list[tuple[object, dict[str, Any]]] = []
 
     @patched(TrainingArguments, "__post_init__")
     def post_init(original: Function, arguments: Any) -> None:
-        if arguments.fsdp is True and arguments.fsdp_config in completed:
+        if (arguments.fsdp, arguments.fsdp_config) in completed:
             # This is a copy of earlier arguments. Replacing its `fsdp_config` would lose the
             # options that were merged in.
             original(arguments)
             return
         _note_changes(arguments, config, note)
-        arguments.fsdp = arguments.fsdp or True
-        arguments.fsdp_config = copy.deepcopy(dict(config.data))
+        arguments.fsdp = arguments.fsdp or trainer.usual_fsdp()
+        arguments.fsdp_config = trainer.as_loaded(config.data)
         settings = _settings_with(arguments.fsdp, config, refuse)
         original(arguments)
-        completed.append(arguments.fsdp_config)
+        completed.append((arguments.fsdp, arguments.fsdp_config))
         for text in _describe_settings(settings, arguments, config.world_size):
             note(text)
 
@@ -68,7 +68,8 @@ def _settings_with(fsdp: object, config: LaunchConfig, refuse: Refuse) -> Settin
         return trainer_settings(config.data, fsdp)
     except Exception as error:  # Trainer has accepted the file alone, so `fsdp` is to blame.
         cause = f"Trainer refuses the script's fsdp={fsdp!r} with {config.path}: {reason_of(error)}"
-        refuse(BadInput(cause, "change one of the two, or pass fsdp=True and let the file decide."))
+        fix = f"change one of the two, or pass fsdp={trainer.usual_fsdp()!r}."
+        refuse(BadInput(cause, fix))
 
 
 def _note_changes(arguments: Any, config: LaunchConfig, note: Callable[[str], None]) -> None:
@@ -76,7 +77,7 @@ def _note_changes(arguments: Any, config: LaunchConfig, note: Callable[[str], No
     if not arguments.fsdp:
         note(
             "The script's TrainingArguments leave FSDP off, and --config switched it on. "
-            f"A real run needs fsdp=True, or Trainer ignores {config.path}."
+            f"A real run needs fsdp={trainer.usual_fsdp()!r}, or Trainer ignores {config.path}."
         )
     elif arguments.fsdp is not True:
         note(f"The script's fsdp={arguments.fsdp!r} sets what {config.path} leaves open.")
@@ -87,7 +88,7 @@ def _note_changes(arguments: Any, config: LaunchConfig, note: Callable[[str], No
 def _describe_settings(settings: Settings, arguments: Any, ranks: int) -> Iterator[str]:
     if arguments.bf16 or arguments.fp16:
         settings = replace(settings, precision="bf16" if arguments.bf16 else "fp16")
-    yield from notes.effective_settings("Trainer", settings)
+    yield from notes.effective_settings(TRAINER, settings)
     yield from notes.scaling(settings, ranks)
     yield from notes.needing_gpus(settings)
 
