@@ -44,6 +44,7 @@ def verify(
     device: Device | None = None,
     timeout: float | None = None,
     strict: bool | None = None,
+    gpu_name: str | None = None,
     gate: Gate | None = None,
     workload: Workload | None = None,
 ) -> Report:
@@ -52,7 +53,7 @@ def verify(
     `gate` also holds its plan against a baseline, and with `workload` its peak memory.
     A scenario that cannot be checked raises `BadInput`.
     """
-    options = with_defaults(world_size, steps, backend, device, timeout, strict)
+    options = with_defaults(world_size, steps, backend, device, timeout, strict, gpu_name)
     workload = workload or (gate.workload if gate else None)
     job = jobs.VerifyJob(ScenarioTarget(scenario), options, workload, with_plan=gate is not None)
     return published(check(job, gate))
@@ -82,6 +83,7 @@ def verify_script(
     device: Device | None = None,
     timeout: float | None = None,
     strict: bool | None = None,
+    gpu_name: str | None = None,
     gate: Gate | None = None,
 ) -> Report:
     """Run a script's first optimizer steps with FSDP and without, as `shardcheck run` does.
@@ -91,7 +93,7 @@ def verify_script(
     """
     if isinstance(args, str):
         raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
-    options = with_defaults(world_size, steps, backend, device, timeout, strict)
+    options = with_defaults(world_size, steps, backend, device, timeout, strict, gpu_name)
     found = find_script(os.fspath(script), module)
     config_file = None if config is None else os.fspath(config)
     sizes = dict(shrink_set or {})

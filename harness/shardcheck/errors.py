@@ -1,4 +1,4 @@
-"""The two ways in which a check ends without a report."""
+"""The errors of shardcheck, and the wording of their messages."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -19,6 +19,10 @@ class BadInput(ValueError):
 
 Refuse = Callable[[BadInput], NoReturn]
 """Ends the check from inside a rank. An exception would not do: the script might catch it."""
+
+
+class NeedsGpu(RuntimeError):
+    """A program has called something that has no stand-in on the CPU."""
 
 
 class InternalError(RuntimeError):

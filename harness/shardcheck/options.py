@@ -25,6 +25,8 @@ class Options:
     device: Device = "auto"
     timeout: float = DEFAULT_TIMEOUT
     strict: bool = False
+    gpu_name: str | None = None
+    """What `torch.cuda.get_device_name()` answers where a CPU stands in for the GPU."""
 
     def __post_init__(self) -> None:
         if self.world_size is not None:

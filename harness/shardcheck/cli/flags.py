@@ -124,6 +124,7 @@ run_flags = flag_group(
         help=f"For each run of the ranks; {DEFAULT_TIMEOUT:g} by default.",
     ),
     click.option("--strict", is_flag=True, help="Fail on warnings too."),
+    click.option("--gpu-name", metavar="NAME", help="What the GPU is called where there is none."),
 )
 
 output_flags = flag_group(

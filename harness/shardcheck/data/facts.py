@@ -173,6 +173,11 @@ class Unmirrored:
 
 
 @dataclass(frozen=True)
+class PretendGpu:
+    """The rank has no GPU, and shows the program its CPU as one."""
+
+
+@dataclass(frozen=True)
 class OutOfStep:
     """The reference came to another point of comparison than the FSDP run did."""
 

@@ -1,7 +1,7 @@
 """What shardcheck knows of each library. The modules of `integrations` fill this table in."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -14,6 +14,14 @@ class Library:
     """The oldest and the newest version whose private APIs shardcheck was run with."""
     is_framework: bool = False
     """It never counts as the user's code, even when it runs from a source checkout."""
+    sees_the_cpu: bool = False
+    """It is shown neither the pretend GPU nor the reference's DTensors: it would call kernels."""
+    stand_in_version: str | None = None
+    """It needs a GPU. Where it cannot be imported, a program gets a placeholder of this version."""
+    defines_kernels: bool = False
+    """Calls to its placeholder only define kernels, and succeed. Launching a kernel fails."""
+    plain_versions: Mapping[str, str] = field(default_factory=dict)
+    """For the dotted name of each of its kernels, what replaces it, in `fake_cuda.plain`."""
     preload: Literal["never", "job", "server"] = "never"
     """Where it may be imported ahead of the ranks: in each job, or once in the warm server."""
     never_preload: tuple[str, ...] = ()

@@ -61,7 +61,9 @@ class Check:
     extras: Sequence[Experiment] = ()
 
     def run(self, placement: Placement) -> Report:
-        placement = replace(placement, nccl_alone=self.expected.is_script)
+        placement = replace(
+            placement, nccl_alone=self.expected.is_script, gpu_name=self.options.gpu_name
+        )
         runner = Runner(self, placement)
         evidence = runner.side_by_side(
             "training with and without FSDP", Run(self.program), self.program

@@ -86,9 +86,16 @@ class FileTarget:
         return cls(Path(file), name)
 
     def load(self, options: Options) -> Scenario:
+        from shardcheck.fake_cuda.cuda_module import show_gpus
+        from shardcheck.fake_cuda.gpu_libraries import stand_in_for_missing_libraries
+        from shardcheck.launch.gpus import visible_gpus
         from shardcheck.launch.pickling import pickle_as
 
         announce("building the scenario")
+        if not visible_gpus().ids:
+            # The file may import a team's GPU code, which asks about the GPU as it is imported.
+            show_gpus(options.gpu_name, on_use=lambda: None)
+            stand_in_for_missing_libraries(note=lambda text: None)
         path = self.path.absolute()
         # Ranks that the spare forks get these functions by running the file, side effects and all.
         for field, function in self._functions.items():

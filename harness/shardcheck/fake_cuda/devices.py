@@ -29,19 +29,26 @@ _TENSOR_FACTORIES = ("new_empty", "new_full", "new_ones", "new_tensor", "new_zer
 
 
 class DeviceMap:
-    """Maps every CUDA device to `device`, and calls `on_use` each time that it does so.
+    """Maps every CUDA device to `device`.
 
     A CUDA device may be given as a string, an index or a `torch.device`. Any other value is
-    returned as it is.
+    returned as it is. `note` adds a line to the notes of the report.
     """
 
-    def __init__(self, device: torch.device, on_use: Callable[[], None]) -> None:
-        self.device, self.on_use = device, on_use
+    def __init__(
+        self, device: torch.device, note: Callable[[str], None] = lambda text: None
+    ) -> None:
+        self.device, self.note, self.is_used = device, note, False
+
+    def use(self) -> None:
+        """Called whenever the program asks for CUDA or NCCL."""
+        self.is_used = True
+        self.note("The script asks for CUDA or NCCL; they were mapped to the CPU and gloo.")
 
     def __call__(self, device: Any) -> Any:
         if not _is_cuda(device):
             return device
-        self.on_use()
+        self.use()
         return self.device
 
     def device_type(self, device_type: Any) -> Any:
@@ -59,7 +66,7 @@ class _SharedGpus(DeviceMap):
     """Maps GPU N to GPU N modulo `count`."""
 
     def __init__(self, count: int) -> None:
-        super().__init__(torch.device("cuda"), on_use=lambda: None)
+        super().__init__(torch.device("cuda"))
         self._count = count
 
     def __call__(self, device: Any) -> Any:
@@ -82,7 +89,7 @@ def move_to_cpu(place: DeviceMap) -> None:
 
     _convert_device_arguments(place)
     patch(Tensor, "cuda", cuda)
-    patch(torch.cuda, "set_device", lambda _real, device: place.on_use())
+    patch(torch.cuda, "set_device", lambda _real, device: place.use())
     patch(DeviceMesh, "__init__", converting(1, "device_type", place.device_type))
     without_device_ids = converting(2, "device_ids", returning(None))
     patch(nn.parallel.DistributedDataParallel, "__init__", without_device_ids)

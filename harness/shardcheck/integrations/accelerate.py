@@ -22,6 +22,7 @@ register(
         "accelerate",
         tested=("1.0", "1.16"),
         is_framework=True,
+        sees_the_cpu=True,
         preload="server",
         takes_config=True,
     )

@@ -55,12 +55,14 @@ class FakeCuda(Protocol):
 
     def __call__(self, device: Any) -> Any: ...
     def mapping(self, devices: Any) -> Any: ...
+    @property
+    def note(self) -> Callable[[str], None]: ...
 
 
 in_script = Hook[ScriptRank]()
 """Applied in every rank of `shardcheck run`."""
 on_fake_cuda = Hook[FakeCuda]()
-"""Applied wherever a CPU poses as a GPU: for a script, and in a dry run."""
+"""Applied wherever a CPU poses as a GPU: in a rank without a GPU, and in a dry run."""
 on_shared_gpus = Hook[FakeCuda]()
 """Applied in every rank when there are fewer GPUs than ranks, so that `cuda:N` may not exist."""
 in_reference = Hook[None]()

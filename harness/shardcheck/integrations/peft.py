@@ -6,6 +6,7 @@ register(
     Library(
         "peft",
         is_framework=True,
+        sees_the_cpu=True,
         preload="server",
         also_imports=("transformers.AutoConfig", "transformers.PreTrainedModel"),
         takes_config=True,

@@ -21,6 +21,7 @@ register(
         "torch",
         tested=("2.8", "2.14"),
         is_framework=True,
+        sees_the_cpu=True,
         preload="server",
         never_preload=("torch.testing._internal",),
         read_at_import=("CUDA_", "PYTORCH_", "TORCH"),

@@ -11,6 +11,7 @@ register(
         "transformers",
         tested=("4.46", "5.27"),
         is_framework=True,
+        sees_the_cpu=True,
         preload="server",
         also_imports=("transformers.AutoConfig", "transformers.PreTrainedModel"),
         read_at_import=("TRANSFORMERS_",),

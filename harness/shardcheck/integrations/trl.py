@@ -2,4 +2,11 @@
 
 from shardcheck.data.libraries import Library, register
 
-register(Library("trl", also_imports=("datasets", "transformers.Trainer"), takes_config=True))
+register(
+    Library(
+        "trl",
+        sees_the_cpu=True,
+        also_imports=("datasets", "transformers.Trainer"),
+        takes_config=True,
+    )
+)

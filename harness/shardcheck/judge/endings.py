@@ -1,19 +1,16 @@
 """Why a run did not finish: which rank is to blame, and how to say so in plain words."""
 
-import re
 import signal
 from collections.abc import Iterator
 
 from shardcheck.data.events import Ending, disagreements
 from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import CheckName, Symptom
-from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, ranks_named
 
 # The kinds of ending, from the likeliest root cause to the likeliest side effect. When one rank
 # dies, for example, the others raise or hang in their next collective.
 _BLAME_ORDER = ("lost", "died", "raised", "timeout", "bug", "deadlock")
-_SHARDING_CODE = re.compile(r"torch[/\\]distributed[/\\](fsdp|tensor)[/\\]")
 # For each signal, what happened to the rank, and the fix.
 _SIGNALS: dict[int, tuple[str, str]] = {
     signal.SIGABRT: (
@@ -39,20 +36,6 @@ def culprit(trace: Trace) -> tuple[int, Ending] | None:
     """The rank whose ending best explains why the run did not finish, and that ending."""
     blamed = [(rank, end) for rank, end in enumerate(trace.endings) if end.kind in _BLAME_ORDER]
     return min(blamed, key=lambda pair: _BLAME_ORDER.index(pair[1].kind), default=None)
-
-
-def is_scripts_own_crash(evidence: Evidence) -> bool:
-    """Whether a script fails before its first step, and fails in the same way without FSDP."""
-    with_fsdp, without = culprit(evidence.fsdp), culprit(evidence.reference)
-    if not (evidence.expected.is_script and with_fsdp and without) or evidence.fsdp.steps:
-        return False
-    (_, ours), (_, theirs) = with_fsdp, without
-    # The reference still calls FSDP's entry points, so FSDP rejects a bad argument in both runs.
-    files = re.findall(r'^ *File "(.*)", line', ours.traceback, re.MULTILINE)
-    if ours.kind not in ("raised", "died") or (files and _SHARDING_CODE.search(files[-1])):
-        return False
-    same_exception_type = ours.error.partition(":")[0] == theirs.error.partition(":")[0]
-    return ours.kind == theirs.kind and same_exception_type
 
 
 def failures(trace: Trace, check: CheckName) -> Iterator[Symptom]:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from shardcheck.data.facts import OutOfStep
 from shardcheck.data.trace import Trace
-from shardcheck.judge.endings import culprit, describe, is_scripts_own_crash
+from shardcheck.judge.crashes import excuse
+from shardcheck.judge.endings import culprit, describe
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import ranks_named
 from shardcheck.judge.resume import differs_before_saving
@@ -13,8 +14,8 @@ from shardcheck.judge.resume import differs_before_saving
 def doubts_about(evidence: Evidence) -> Iterator[str]:
     """The reasons not to pass. Only the first is reported, since the rest often follow from it."""
     fsdp, reference = evidence.fsdp, evidence.reference
-    if is_scripts_own_crash(evidence):
-        yield f"The script fails before its first step, also without FSDP. {_ending_of(fsdp)}"
+    if reason := excuse(evidence):
+        yield f"{reason} {_ending_of(fsdp)}"
     if unmirrored := evidence.unmirrored:
         yield f"There is no reference to compare with: {unmirrored.reason}."
     if culprit(reference) and not culprit(fsdp):

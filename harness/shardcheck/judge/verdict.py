@@ -1,21 +1,25 @@
 """Runs the checks and the rules on the evidence, and fills in the report."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
 from shardcheck.data.facts import Note
+from shardcheck.data.finding import Finding
 from shardcheck.data.trace import Trace
 from shardcheck.judge import checks, endings
 from shardcheck.judge.catalogue import CAUSES
 from shardcheck.judge.cause import CheckName, ComparisonCheck, Symptom
 from shardcheck.judge.checks import joined_batch
+from shardcheck.judge.crashes import excuse
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.folding import fold
 from shardcheck.judge.inconclusive import doubts_about
 from shardcheck.judge.resume import resume
 from shardcheck.report.model import Outcome, Report
+
+_SCRIPTS_LOSS = "The loss is what backward() got, averaged over ranks and micro-batches."
 
 
 def judge(evidence: Evidence, blank: Report) -> Report:
@@ -47,6 +51,8 @@ def judge(evidence: Evidence, blank: Report) -> Report:
         exact=not doubt and _is_exact(evidence),
         differences=_differences(evidence),
         output=_output(evidence.fsdp),
+        traceback=_unreported_traceback(evidence, findings),
+        loss_meaning=_SCRIPTS_LOSS if evidence.expected.is_script else "",
     )
 
 
@@ -60,9 +66,9 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
     """The symptoms of each check, in the report's order. None if it has nothing to look at."""
     stepped, compared = evidence.optimizer_steps, evidence.compared_steps
     compared_gradients = compared or evidence.mismatches
-    crashes_anyway = endings.is_scripts_own_crash(evidence)
+    is_excused = excuse(evidence) is not None
     results: dict[CheckName, Iterator[Symptom] | None] = {
-        "loss-curve": checks.loss_curve(evidence) if compared else None,
+        "loss-curve": _loss_curve(evidence) if compared else None,
         "gradients-arrive": checks.gradients_arrive(evidence) if stepped else None,
         "weights-change": checks.weights_change(evidence) if stepped else None,
         "gradients-match": checks.gradients_match(evidence) if compared_gradients else None,
@@ -70,13 +76,28 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         "ranks-agree": checks.ranks_agree(evidence) if stepped else None,
         "sharded": checks.sharded(evidence) if evidence.layout.units else None,
         "finite": checks.finite(evidence) if stepped else None,
-        "completes": None if crashes_anyway else endings.failures(evidence.fsdp, "completes"),
+        "completes": None if is_excused else endings.failures(evidence.fsdp, "completes"),
     }
     if evidence.resumption:
         results["resume"] = resume(evidence.fsdp, evidence.resumption)
     if evidence.joined:
         results["joined-batch"] = joined_batch(evidence.joined)
     return results
+
+
+def _loss_curve(evidence: Evidence) -> Iterator[Symptom] | None:
+    """NaN equals nothing, so a curve that has one can fail, but cannot pass."""
+    symptoms = list(checks.loss_curve(evidence))
+    steps = (evidence.optimizer_steps[number] for number in evidence.compared_steps)
+    is_finite = all(math.isfinite(step.loss) for ranks in steps for step in ranks)
+    return iter(symptoms) if symptoms or is_finite else None
+
+
+def _unreported_traceback(evidence: Evidence, findings: Sequence[Finding]) -> str:
+    """That of a crash for which there is no finding, in the FSDP run or else in the reference."""
+    found = endings.culprit(evidence.fsdp) or endings.culprit(evidence.reference)
+    traceback = found[1].traceback if found else ""
+    return "" if traceback in {finding.traceback for finding in findings} else traceback
 
 
 def _curve(trace: Trace) -> tuple[float | None, ...]:

@@ -55,6 +55,8 @@ class Placement:
     """Under torchrun. `gpus` are then this node's."""
     nccl_alone: bool = False
     """The default group has no gloo beside NCCL, so CPU collectives fail as in a real run."""
+    gpu_name: str | None = None
+    """What the pretend GPU of a rank that has only a CPU is called."""
 
     def gpu_index(self, rank: int) -> int:
         local_rank = self.cluster.members[rank].worker.local_rank if self.cluster else rank

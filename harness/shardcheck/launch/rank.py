@@ -1,5 +1,6 @@
 """One rank: takes its device, joins the process group, runs its task, and reports how it ended."""
 
+import contextlib
 import faulthandler
 import os
 import random
@@ -8,7 +9,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -53,6 +55,8 @@ class Rank:
     """A folder that the ranks of this run share."""
     link: Link | None
     _events: Connection
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    """The thread that runs the training loop."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _pid: int = field(default_factory=os.getpid)
 
@@ -76,6 +80,23 @@ class Rank:
             # Our second run shares the GPU, so the user's real job may well fit.
             return Ending("no-cuda", "the GPU runs out of memory with both runs on it")
         return moved_api(error)
+
+    @contextlib.contextmanager
+    def own_code(self) -> Iterator[None]:
+        """An exception in here ends the rank: the program must not catch it, nor get the blame."""
+        try:
+            yield
+        except Exception as error:
+            bug = Ending("bug", repr(error), traceback.format_exc())
+            self.end(self.fault_of_the_machine(error) or bug)
+
+    def crash(self, error: BaseException) -> NoReturn:
+        """Ends the rank for an exception that the program has not caught."""
+        if isinstance(error, BadInput):
+            self.end(error)
+        text, location = describe_exception(error)
+        raised = Ending("raised", f"{type(error).__name__}: {error}", text, location)
+        self.end(self.fault_of_the_machine(error) or raised)
 
     def end(self, ending: Ending | BadInput) -> NoReturn:
         """Report, then stay alive: the other ranks would take a closed socket for a crash."""
@@ -135,12 +156,8 @@ def run_rank(
         if placement.gpus:
             # NCCL's calls return at once, so a last one that is never matched would go unseen.
             torch.cuda.synchronize()
-    except BadInput as error:
-        rank.end(error)
     except BaseException as error:
-        text, location = describe_exception(error)
-        raised = Ending("raised", f"{type(error).__name__}: {error}", text, location)
-        rank.end(rank.fault_of_the_machine(error) or raised)
+        rank.crash(error)
     rank.end(Ending("finished"))
 
 
@@ -196,15 +213,15 @@ def seed_everything(seed: int) -> None:
 
 
 def _beat(rank: Rank, parent: int) -> NoReturn:
-    """Tell the watchdog when the main thread stands still, and never outlive the watchdog."""
-    main = threading.main_thread().ident or 0
+    """Tell the watchdog when the training thread stands still, and never outlive the watchdog."""
     last, beats = None, 0
     try:
         while os.getppid() == parent:
             time.sleep(BEAT)
-            frame = sys._current_frames()[main]
+            frames = sys._current_frames()
+            frame = frames.get(rank.thread.ident or 0) or frames[threading.main_thread().ident or 0]
             position = id(frame.f_code), frame.f_lasti
-            del frame  # It would keep the main thread's tensors alive.
+            del frame, frames  # They would keep the threads' tensors alive.
             beats = beats + 1 if position == last else 0
             last = position
             rank.emit(Heartbeat(beats, rank.link.activity if rank.link else None))

@@ -22,7 +22,11 @@ def describe_exception(error: BaseException) -> tuple[str, Location | None]:
 
 def describe_dump(dump: str) -> tuple[str, Location | None]:
     """The same for what `faulthandler` wrote, which lists the main thread last."""
-    lines = _DUMPED_FRAME.findall(dump.rpartition("(most recent call first)")[2])
+    threads = dump.split("(most recent call first)")
+    # A main thread that only joins another one is of less interest than one that is in torch.
+    in_torch = [each for each in threads if any(folder in each for folder in folders_of("torch"))]
+    is_joining = "threading.py" in threads[-1].strip().partition("\n")[0]
+    lines = _DUMPED_FRAME.findall(in_torch[-1] if is_joining and in_torch else threads[-1])
     stack = [traceback.FrameSummary(file, int(line), name) for file, line, name in lines[::-1]]
     stack = _relevant_frames(stack)
     heading = "Stack (most recent call last):\n" if stack else ""

@@ -21,7 +21,9 @@ called it asks `caller`, which does not depend on how many others lie around it.
 """
 
 import contextlib
+import ctypes
 import functools
+import gc
 import importlib.util
 import sys
 import warnings
@@ -62,6 +64,14 @@ def override(owner: Any, name: str, value: object, *, is_new: bool = False) -> N
     """Sets an attribute. With `is_new`, the library need not have one of that name."""
     register_patch(owner, name, is_new=is_new)
     setattr(owner, name, value)
+
+
+def override_builtin(owner: type, name: str, value: object) -> None:
+    """`override` for a class that is written in C, on which `setattr` refuses."""
+    register_patch(owner, name)
+    (members,) = gc.get_referents(vars(owner))
+    members[name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))  # It clears the method cache.
 
 
 def patch(owner: Any, name: str, wrapper: Function) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from shardcheck.data.finding import Location
-from shardcheck.data.libraries import LIBRARIES
+from shardcheck.data.libraries import LIBRARIES, library_of
 
 OUR_FOLDER = f"{sys.modules['shardcheck'].__path__[0]}{os.sep}"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
@@ -29,8 +29,11 @@ def is_users(file: str) -> bool:
         return file in _claimed
     if file.startswith(tuple(_claimed)):
         return True
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return not (is_installed or file.startswith(_STANDARD_LIBRARY))
+    return not (_is_installed(file) or file.startswith(_STANDARD_LIBRARY))
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
 
 
 def _framework_folders() -> Iterator[str]:
@@ -47,6 +50,35 @@ def folders_of(package: str) -> tuple[str, ...]:
 def runs_users_code(frame: FrameType) -> bool:
     # Code from `exec` has no file of its own, and belongs to the module whose globals it uses.
     return is_users(frame.f_globals.get("__file__") or frame.f_code.co_filename)
+
+
+def sees_stand_ins(frame: FrameType) -> bool:
+    """Whether this code is shown the pretend GPU, and the reference's imitation of DTensors.
+
+    The user's code is, and so is an installed training framework. Not so torch, and the libraries
+    that would answer with a kernel: they know how to work on a CPU, and with plain tensors.
+    """
+    file = frame.f_globals.get("__file__") or frame.f_code.co_filename
+    if is_users(file):
+        return True
+    if not _is_installed_framework(file, frame.f_globals.get("__name__", "")):
+        return False
+    # transformers imports optional libraries to probe them, and they must find no GPU either.
+    importing = (each for each in stack() if each.f_code.co_name == "<module>")
+    return not any(library_of(module_of(each)).sees_the_cpu for each in importing)
+
+
+@functools.cache
+def _is_installed_framework(file: str, module: str) -> bool:
+    if file.startswith(OUR_FOLDER) or library_of(module).sees_the_cpu:
+        return False
+    is_third_party = _is_installed(file) or library_of(module).is_framework
+    return is_third_party and not _has_native_code(module.partition(".")[0])
+
+
+@functools.cache
+def _has_native_code(package: str) -> bool:
+    return any(any(Path(folder).rglob("*.so")) for folder in folders_of(package))
 
 
 def module_of(frame: FrameType) -> str:

@@ -7,13 +7,13 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from shardcheck.patching import register_patch
-from shardcheck.patching.user_code import runs_users_code
+from shardcheck.patching.user_code import sees_stand_ins
 
 
 def show_to_users(
     module: ModuleType, attributes: Mapping[str, Any], on_use: Callable[[], None]
 ) -> None:
-    """The user's code gets these attributes of `module`. Libraries still get the real ones."""
+    """Code that `sees_stand_ins` gets these attributes of `module`, and other code the real."""
     register_patch(module, "__class__")
     members = {name: _UserOnlyAttribute(name, value, on_use) for name, value in attributes.items()}
     module.__class__ = type(type(module).__name__, (type(module),), members)
@@ -48,7 +48,7 @@ class _UserOnlyAttribute:
 
     def __get__(self, module: ModuleType, owner: type) -> Any:
         frame = sys._getframe(1)
-        if runs_users_code(frame) and (
+        if sees_stand_ins(frame) and (
             _names_an_attribute(frame) or not isinstance(self._value, type)
         ):
             self._on_use()

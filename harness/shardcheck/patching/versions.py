@@ -1,4 +1,4 @@
-"""What to say when a library's version is untested, or its private API has moved."""
+"""What to say when a library is untested or broken, or its private API has moved."""
 
 import sys
 import traceback
@@ -7,8 +7,8 @@ from types import ModuleType
 from packaging.version import Version
 
 from shardcheck.data.libraries import LIBRARIES, library_of
-from shardcheck.errors import BadInput
-from shardcheck.patching.user_code import OUR_FOLDER
+from shardcheck.errors import BadInput, reason_of
+from shardcheck.patching.user_code import OUR_FOLDER, is_users
 
 
 def untested_versions() -> str:
@@ -25,6 +25,8 @@ def untested_versions() -> str:
 
 def moved_api(error: BaseException) -> BadInput | None:
     """The message for an error that shardcheck met while reaching into a library, if it is one."""
+    if broken := _broken_install(error):
+        return broken
     frames = traceback.extract_tb(error.__traceback__)
     if not frames or not frames[-1].filename.startswith(OUR_FOLDER):
         return None
@@ -37,6 +39,23 @@ def moved_api(error: BaseException) -> BadInput | None:
     else:
         has_moved = isinstance(error, TypeError) and bool(untested_versions())
     return changed_api(str(error)) if has_moved else None
+
+
+def _broken_install(error: BaseException) -> BadInput | None:
+    """The message for a library that failed while shardcheck, and not the user, imported it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if error.__cause__:  # A lazy module, such as transformers, raises an error of its own.
+        frames += traceback.extract_tb(error.__cause__.__traceback__)
+        error = error.__cause__
+    importing = [each.filename for each in frames if each.name == "<module>"]
+    importing = [file for file in importing if not file.startswith(OUR_FOLDER)]
+    if not importing or any(is_users(each.filename) for each in frames):
+        return None
+    package = importing[-1].rpartition("-packages/")[2].partition("/")[0] or importing[-1]
+    return BadInput(
+        f"{package} is installed, but cannot be imported: {reason_of(error)}",
+        f"install a {package} that matches your torch, or remove it if you do not use it.",
+    )
 
 
 def _is_of_a_library(owner: object) -> bool:

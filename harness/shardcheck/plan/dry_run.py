@@ -17,6 +17,7 @@ from shardcheck.data.layout import Layout
 from shardcheck.data.memory import Memory
 from shardcheck.errors import BadInput
 from shardcheck.fake_cuda.devices import DeviceMap
+from shardcheck.fake_cuda.gpu_libraries import replace_gpu_libraries
 from shardcheck.fake_cuda.runtime import imitate_cuda
 from shardcheck.integrations.hooks import on_fake_cuda
 from shardcheck.launch.isolation import ForkFailed, in_fork
@@ -225,8 +226,9 @@ def _become_rank_zero(world_size: int, workload: Workload) -> None:
     if not workload.cpu_kernels:
         use_gpu_defaults()
     join_fake_group(world_size)
-    on_cpu = DeviceMap(torch.device("cpu"), on_use=lambda: None)
+    on_cpu = DeviceMap(torch.device("cpu"))
     imitate_cuda(on_cpu)
+    replace_gpu_libraries(on_cpu.note)
     on_fake_cuda.apply(on_cpu)
     seed_everything(0)
     torch.compiler.set_stance("force_eager")

@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from shardcheck.fake_cuda.devices import wrap_gpu_indices
-from shardcheck.integrations.hooks import in_reference, on_shared_gpus
+from shardcheck.data.facts import PretendGpu
+from shardcheck.fake_cuda.devices import DeviceMap, wrap_gpu_indices
+from shardcheck.fake_cuda.gpu_libraries import replace_gpu_libraries
+from shardcheck.fake_cuda.kernels import add_cuda_kernels
+from shardcheck.fake_cuda.runtime import imitate_cuda
+from shardcheck.integrations.hooks import in_reference, on_fake_cuda, on_shared_gpus
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
@@ -73,3 +77,12 @@ def adapt_fsdp_to(placement: Placement) -> None:
         on_shared_gpus.apply(wrap_gpu_indices(len(placement.gpus), placement.local_ranks))
     if placement.backend == "gloo":
         complete_gloo()
+
+
+def pretend_gpu(rank: Rank, place: DeviceMap) -> None:
+    """Lets a program that was written for CUDA run in this rank, which has no GPU."""
+    rank.emit(PretendGpu())
+    imitate_cuda(place, rank.placement.gpu_name)
+    add_cuda_kernels(place.note)
+    replace_gpu_libraries(place.note)
+    on_fake_cuda.apply(place)

@@ -19,6 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--shardcheck-steps", type=int, metavar="N", help="steps, instead of a scenario's")
     add("--shardcheck-timeout", type=float, metavar="SECONDS", help="when a run counts as hung")
     add("--shardcheck-strict", action="store_true", help="fail on warnings and unused baselines")
+    add("--shardcheck-gpu-name", metavar="NAME", help="what the GPU is called where there is none")
     add("--shardcheck-update", action="store_true", help="record the baselines of passing runs")
     for name in session_report.FORMATS:
         add(f"--shardcheck-{name}", metavar="FILE", help=f"write every run's report as {name}")

@@ -40,6 +40,7 @@ def _listen_to_passes(recorder: "Recorder") -> None:
     call: Any = nn.Module._call_impl
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder.follow_thread(module)
         recorder.enter_module(module, (args, kwargs))
         output = None
         try:
@@ -136,6 +137,7 @@ def _listen_to_updates(recorder: "Recorder") -> None:
     @patched(Optimizer, "__init__")
     def build(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
+        recorder.follow_thread()
         recorder.optimizer_built(optimizer)
 
     def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:

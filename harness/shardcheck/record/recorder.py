@@ -23,13 +23,13 @@ import contextlib
 import enum
 import functools
 import threading
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.optim import Optimizer
 
 from shardcheck.data.events import Collective, Ending
@@ -48,6 +48,7 @@ from shardcheck.record.probes.probe import Probe
 from shardcheck.record.randomness import random_digest
 from shardcheck.record.step import Snapshot, StepRecord, gradient_norms
 from shardcheck.record.stopping import StopPolicy
+from shardcheck.record.trees import tensors_in
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 
@@ -64,6 +65,8 @@ class State(enum.Enum):
     """A forward without gradients."""
     EVALUATED = enum.auto()
     """Idle after a forward without gradients. Collectives still do not count as the step's."""
+    TRACING = enum.auto()
+    """A forward on meta tensors, as to count FLOPs. It is no part of training."""
     BACKWARD = enum.auto()
     GRAD = enum.auto()
     """A backward that fills no `.grad` of a known model, as that of `torch.autograd.grad`."""
@@ -78,23 +81,16 @@ class State(enum.Enum):
 
 
 def _guarded(method: Handler) -> Handler:
-    """Keeps an event handler from running in a data loader's threads or worker processes.
-
-    An exception in the handler ends the rank, so that the program can neither catch our error
-    nor be blamed for it.
-    """
+    """Keeps an event handler from running in a data loader's threads or worker processes."""
 
     @functools.wraps(method)
     def guard(self: "Recorder", /, *args: Any, **kwargs: Any) -> None:
         # On a GPU, the autograd engine runs backward in threads of its own.
-        is_main = threading.current_thread() is threading.main_thread()
-        is_training = is_main or (self._state.is_backward and in_backward())
+        is_loop = threading.current_thread() is self.rank.thread
+        is_training = is_loop or (self._state.is_backward and in_backward())
         if is_training and self.rank.is_this_process:
-            try:
+            with self.rank.own_code():
                 method(self, *args, **kwargs)
-            except Exception as error:
-                bug = Ending("bug", repr(error), traceback.format_exc())
-                self.rank.end(self.rank.fault_of_the_machine(error) or bug)
 
     return cast(Handler, guard)
 
@@ -108,7 +104,7 @@ class Recorder:
         self.rank = rank
         self.stop_policy = StopPolicy()
         self._oracles = oracles
-        self._probes = [kind(rank.emit) for kind in probes]
+        self._probes = [kind(rank.emit, rank.own_code) for kind in probes]
         self._models = Models()
         self._step = StepRecord()
         self._snapshot = Snapshot()
@@ -191,9 +187,21 @@ class Recorder:
 
     # Called by the patches in `hooks.py`.
 
+    def follow_thread(self, module: nn.Module | None = None) -> None:
+        """Takes this thread for the loop's, if it builds an optimizer or trains `module`."""
+        if threading.current_thread() is self.rank.thread or not self._state.is_idle:
+            return
+        if module is None or (
+            torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
+        ):
+            self.rank.thread = threading.current_thread()
+
     @_guarded
     def enter_module(self, module: nn.Module, inputs: object) -> None:
         state = self._state
+        if state is State.TRACING or (state.is_idle and _are_meta(inputs)):
+            self._states.append(State.TRACING)
+            return
         if state.is_idle:
             self._enter_model(module, inputs)
             state = State.FORWARD if torch.is_grad_enabled() else State.EVALUATION
@@ -206,6 +214,8 @@ class Recorder:
     @_guarded
     def leave_module(self, module: nn.Module, output: object) -> None:
         left = self._states.pop()
+        if left is State.TRACING:
+            return
         for probe in self._probes:
             probe.leave(module, output)
         if not self._state.is_idle:
@@ -223,7 +233,7 @@ class Recorder:
         if self._state.is_backward:
             self._states.append(self._state)
             return
-        if not (accumulates and self._inventory.parameters):
+        if not (accumulates and self._inventory.parameters) or _are_meta(losses):
             self._states.append(State.GRAD)
             return
         self._states.append(State.BACKWARD)
@@ -395,3 +405,9 @@ class Recorder:
         if unit and self._state not in (State.EVALUATION, State.EVALUATED):
             self._collectives.append((call.operation, call.nbytes))
         self.rank.emit(replace(call, unit=unit))
+
+
+def _are_meta(tree: object) -> bool:
+    """Whether it has tensors, and none has values."""
+    tensors = list(tensors_in(tree))
+    return bool(tensors) and all(each.is_meta or isinstance(each, FakeTensor) for each in tensors)

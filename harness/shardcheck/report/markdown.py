@@ -69,12 +69,13 @@ def _report(report: Report, heading: str) -> Blocks:
     for finding in summary.errors_first(report.findings):
         yield from _finding(finding)
     yield _bullets(f"{_ICONS['inconclusive']} {_text(doubt)}" for doubt in report.doubts)
+    yield from _folded("Traceback", preformatted(report.traceback))
     yield " · ".join(
         f"{_ICONS.get(outcome, 'skipped:')} {_code(check)}"
         for check, outcome in report.checks.items()
     )
     if report.fsdp_loss or report.reference_loss:
-        yield from _folded("Loss", _losses(report))
+        yield from _folded("Loss", f"{_losses(report)}\n\n{report.loss_meaning}".rstrip())
     if report.plan:
         yield f"{heading}# {summary.plan_title(report)}"
         yield from _plan(report.plan, report.plan_changes)

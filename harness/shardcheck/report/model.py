@@ -47,6 +47,10 @@ class Report:
     plan_changes: tuple[PlanChange, ...] = ()
     """How `plan` and `memory` differ from a baseline."""
     memory: Memory | None = None
+    traceback: str = ""
+    """Of a crash that is no finding, such as one that needs a real GPU."""
+    loss_meaning: str = ""
+    """What the two losses are, where the program itself may log another number."""
 
     @property
     def verdict(self) -> Verdict:
@@ -101,6 +105,10 @@ class Report:
             "doubts": list(self.doubts),
             "notes": list(self.notes),
         }
+        if self.traceback:
+            result["traceback"] = self.traceback
+        if self.loss_meaning:
+            result["loss_meaning"] = self.loss_meaning
         if self.plan:
             result["plan"] = self.plan.to_dict()
             result["plan_changes"] = [vars(change) for change in self.plan_changes]

@@ -34,6 +34,7 @@ def render(report: Report) -> Text:
         _output(report),
         *(list(_finding(finding)) for finding in summary.errors_first(report.findings)),
         *(list(_labelled("DOUBT", "bold yellow", doubt)) for doubt in report.doubts),
+        list(_traceback(report.traceback)),
         [_verdict(report)],
     ]
     return Text("\n\n").join(Text("\n").join(lines) for lines in sections if lines)
@@ -49,7 +50,8 @@ def _losses(report: Report) -> list[Text]:
         [Text("FSDP loss"), *(_loss(report.fsdp_loss, step) for step in steps)],
         [Text("reference"), *(_loss(report.reference_loss, step) for step in steps)],
     ]
-    return list(aligned(rows, right=range(1, shown + 1))) if count else []
+    meaning = [Text(report.loss_meaning, "dim")] if report.loss_meaning else []
+    return [*aligned(rows, right=range(1, shown + 1)), *meaning] if count else []
 
 
 def _loss(curve: Sequence[float | None], step: int) -> Text:
@@ -80,10 +82,13 @@ def _finding(finding: Finding) -> Iterator[Text]:
         yield Text(f"{_INDENT}See {summary.printable(str(finding.location))}.")
     for symptom in finding.symptoms:
         yield from _wrapped(f"- {symptom}", "dim")
-    for line in (finding.traceback or "").splitlines():
-        yield Text(_INDENT + summary.printable(line), "dim")
+    yield from _traceback(finding.traceback or "")
     # The fix is not wrapped, since it may hold a command that the user will copy.
     yield Text.assemble(_INDENT, ("Fix: ", "bold"), summary.printable(finding.fix))
+
+
+def _traceback(text: str) -> Iterator[Text]:
+    return (Text(_INDENT + summary.printable(line), "dim") for line in text.splitlines())
 
 
 def _output(report: Report) -> list[Text]:

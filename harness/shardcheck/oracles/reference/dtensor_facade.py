@@ -23,7 +23,7 @@ from shardcheck.oracles.reference.hollow import HollowUnit
 from shardcheck.parallel.fsdp import Fsdp2Unit
 from shardcheck.parallel.parameters import tensor_in
 from shardcheck.patching import Function, around, override, returning
-from shardcheck.patching.user_code import runs_users_code, stack
+from shardcheck.patching.user_code import sees_stand_ins, stack
 from shardcheck.patching.user_only import show_to_users, stand_in
 
 _SHARD = Shard(0)
@@ -31,7 +31,7 @@ _SHARD = Shard(0)
 
 
 class DTensorFacade:
-    """Patches `Tensor` and `torch.distributed.tensor`, visibly only to the user's code."""
+    """Patches `Tensor` and `torch.distributed.tensor`, for the code that `sees_stand_ins`."""
 
     def __init__(self, units: Mapping[object, HollowUnit]) -> None:
         self._units = units
@@ -110,7 +110,7 @@ class _ForUsers:
     def __get__(self, tensor: Tensor | None, owner: type) -> Any:
         if tensor is None:
             return self
-        if not runs_users_code(sys._getframe(1)):
+        if not sees_stand_ins(sys._getframe(1)):
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
         return self._get(tensor)
 

@@ -80,10 +80,13 @@ class Replica:
         dtype, device = self.compute_dtype, self.compute_device
         if self.displaced is not None or (dtype, device) == (master.dtype, master.device):
             return
-        if self.copy is None or self.copy.requires_grad != master.requires_grad:
+        if self.copy is None:
             with torch.inference_mode(False):
                 empty = torch.empty_like(master, dtype=dtype, device=device)
-                self.copy = nn.Parameter(empty, master.requires_grad)
+                self.copy = nn.Parameter(empty, requires_grad=False)
+        # Like FSDP's, the copy outlives a change of `requires_grad`: a graph may still refer to it.
+        self.copy.requires_grad_(master.requires_grad)
+        if master.requires_grad and not self.copy._backward_hooks:
             for hook in (master._backward_hooks or {}).values():
                 self.copy.register_hook(hook)
         self.copy.data.copy_(master.detach())

@@ -4,13 +4,13 @@ These kernels are only for a dry run, since the fused attention below leaves out
 patches cannot be undone in this process.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import optimizer
 
+from shardcheck.fake_cuda.kernels import mask_dropout
 from shardcheck.patching import override, override_kernel
 
 _aten = torch.ops.aten
@@ -21,24 +21,14 @@ def fuse_attention() -> None:
 
     On a CPU, dropout or a learned bias makes it keep the whole attention matrix for backward.
     """
-    _set_cpu_kernel("scaled_dot_product_attention", _attention)
+    for key in ("AutogradCPU", "CPU"):
+        override_kernel(_aten.scaled_dot_product_attention, key, _attention)
 
 
 def use_gpu_defaults() -> None:
     """As on a GPU, dropout saves a bool mask, and optimizers default to `foreach=True`."""
-    _set_cpu_kernel("dropout", _dropout)
+    mask_dropout()
     override(optimizer, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
-
-
-def _set_cpu_kernel(name: str, kernel: Callable[..., Any]) -> None:
-    for key in ("AutogradCPU", "CPU"):
-        override_kernel(getattr(_aten, name), key, kernel)
-
-
-def _dropout(tensor: Tensor, p: float, train: bool) -> Tensor:
-    if train and 0 < p < 1:
-        return torch.native_dropout(tensor, p, train)[0]
-    return tensor * 0 if train and p else tensor
 
 
 def _attention(

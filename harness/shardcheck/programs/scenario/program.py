@@ -1,5 +1,6 @@
 """The programs made from a `Scenario`: all its steps, the first step, and a resume's halves."""
 
+import functools
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from shardcheck.errors import BadInput
+from shardcheck.fake_cuda.devices import DeviceMap
+from shardcheck.launch.device import device
 from shardcheck.parallel import current_topology
+from shardcheck.patching import converting, patch, returning
+from shardcheck.programs.program import pretend_gpu
 from shardcheck.programs.scenario import checkpoints
 from shardcheck.programs.scenario.loop import batch_generator, build_loop, draw_batch, take_step
 from shardcheck.programs.size_limit import SizeLimit, guard_new_models
@@ -33,6 +39,10 @@ class ScenarioProgram:
     def _build(self, recorder: Recorder, generator: torch.Generator | None = None) -> Loop:
         fix = "build a tiny model of the same shape; `shardcheck memory` takes one at full size."
         guard_new_models(SizeLimit(recorder.rank, fix))
+        if not recorder.rank.placement.gpus:
+            place = DeviceMap(device(), functools.cache(recorder.note))
+            pretend_gpu(recorder.rank, place)
+            patch(dist, "new_group", converting(2, "backend", returning("gloo")))
         rank = recorder.rank.index
         return build_loop(self.scenario, rank, generator=generator, on_model=recorder.name_after)
 

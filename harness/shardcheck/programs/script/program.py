@@ -2,16 +2,17 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardcheck.fake_cuda.devices import DeviceMap
-from shardcheck.fake_cuda.runtime import imitate_cuda
-from shardcheck.integrations.hooks import ScriptRank, in_script, on_fake_cuda
+from shardcheck.integrations.hooks import ScriptRank, in_script
 from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
-from shardcheck.patching import Function
+from shardcheck.patching import Function, patched
+from shardcheck.programs.program import pretend_gpu
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.protect import protect_files
 from shardcheck.programs.script.main_module import import_as_spawned_child, run_as_main
@@ -35,8 +36,6 @@ if TYPE_CHECKING:
 
 _AddNote = Callable[[str], None]
 """Adds a line to the notes of the report."""
-
-_MAPPED_TO_CPU = "The script asks for CUDA or NCCL; they were mapped to the CPU and gloo."
 
 
 @dataclass(frozen=True)
@@ -79,15 +78,30 @@ class ScriptProgram:
             import_as_spawned_child(script)
 
         spawn_in_place(share_files, become_child, rank.end)
+        _crash_with_the_training_thread(recorder)
         with size_limit:
             run_as_main(self.command)
+        # Like the interpreter, wait for the threads that are no daemons: one may hold the loop.
+        threading._shutdown()  # type: ignore[attr-defined]
+
+
+def _crash_with_the_training_thread(recorder: Recorder) -> None:
+    """Python only prints an exception in a thread, and the script would seem to end well."""
+
+    @patched(threading, "excepthook")
+    def crash(original: Function, raised: threading.ExceptHookArgs) -> None:
+        if raised.thread is recorder.rank.thread and raised.exc_value:
+            recorder.crashed(raised.exc_value)
+            recorder.rank.crash(raised.exc_value)
+        original(raised)
 
 
 def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Function) -> None:
     """Patches the process group and the integrated libraries, and without a GPU imitates CUDA."""
     has_gpu = bool(rank.placement.gpus)
-    mapped = "The script's NCCL was mapped to gloo." if has_gpu else _MAPPED_TO_CPU
-    group = DefaultGroup(on_join, lambda: note(mapped))
+    place = DeviceMap(device(), note)
+    on_nccl = functools.partial(note, "The script's NCCL was mapped to gloo.")
+    group = DefaultGroup(on_join, on_nccl if has_gpu else place.use)
     group.hide_until_joined()
     reading = _on_paths(lambda path: overlay.view.find(path).source)
     editing, saving = _on_paths(overlay.for_editing), _on_paths(overlay.for_saving)
@@ -95,9 +109,7 @@ def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Functi
     if has_gpu:
         note_spawned_children(note)
     else:
-        place = DeviceMap(device(), lambda: note(mapped))
-        imitate_cuda(place)
-        on_fake_cuda.apply(place)
+        pretend_gpu(rank, place)
         fork_all_children()
 
 

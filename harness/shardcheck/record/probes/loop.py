@@ -6,7 +6,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -44,17 +43,18 @@ class TokenWeightProbe(Probe):
 
     def _loss(self, original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
         result: Tensor = original(*args, **kwargs)
-        given = inspect.signature(original).bind(*args, **kwargs)
-        given.apply_defaults()
-        target, ignored = given.arguments["target"], given.arguments["ignore_index"]
-        is_plain = given.arguments["weight"] is None and not isinstance(result, DTensor)
-        if result.requires_grad and is_plain and not target.is_floating_point():
-            is_sum = given.arguments["reduction"] == "sum"
-            location = current_user_line()
-            result.register_hook(
-                functools.partial(self._weigh, target != ignored, is_sum, location)
-            )
+        if result.requires_grad and type(result) is Tensor and not result.is_meta:
+            with self.own_code():
+                given = inspect.signature(original).bind(*args, **kwargs)
+                given.apply_defaults()
+                self._watch(result, given.arguments)
         return result
+
+    def _watch(self, loss: Tensor, given: dict[str, Any]) -> None:
+        if given["weight"] is None and not given["target"].is_floating_point():
+            counted = given["target"] != given["ignore_index"]
+            is_sum = given["reduction"] == "sum"
+            loss.register_hook(functools.partial(self._weigh, counted, is_sum, current_user_line()))
 
     def _weigh(
         self, counted: Tensor, is_sum: bool, location: Location | None, gradient: Tensor
@@ -62,11 +62,13 @@ class TokenWeightProbe(Probe):
         """`counted` masks the tokens that are not ignored. An unreduced loss has a gradient for
         each.
         """
-        if not gradient.ndim:
-            count = int(counted.sum())
-            self.emit(TokensWeighed(count, gradient.item() * (count if is_sum else 1), location))
-        elif len((weights := gradient[counted & (gradient != 0)]).unique()) == 1:
-            self.emit(TokensWeighed(len(weights), weights.double().sum().item(), location))
+        with self.own_code():
+            if not gradient.ndim:
+                count = int(counted.sum())
+                total = gradient.item() * (count if is_sum else 1)
+                self.emit(TokensWeighed(count, total, location))
+            elif len((weights := gradient[counted & (gradient != 0)]).unique()) == 1:
+                self.emit(TokensWeighed(len(weights), weights.double().sum().item(), location))
 
 
 def _patch_scriptable(name: str, wrapper: Function) -> None:
@@ -93,8 +95,12 @@ class OptimizerStateProbe(Probe):
         patch(nn.Module, "load_state_dict", self._load)
         when_imported("torch.distributed.checkpoint", lambda dcp: patch(dcp, "load", self._load))
         # The recorder reports only steps that follow a backward, and this probe needs all steps.
-        register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_step(optimizer))
-        register_optimizer_step_post_hook(lambda optimizer, *_: self._after_step(optimizer))
+        register_optimizer_step_pre_hook(functools.partial(self._call, self._before_step))
+        register_optimizer_step_post_hook(functools.partial(self._call, self._after_step))
+
+    def _call(self, handler: Function, optimizer: Optimizer, *_: object) -> None:
+        with self.own_code():
+            handler(optimizer)
 
     def before_backward(self) -> None:
         self._backwards += 1

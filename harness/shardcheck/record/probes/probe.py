@@ -1,6 +1,7 @@
 """The base class of probes, with the events that a probe can react to."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from torch import nn
 from torch.optim import Optimizer
@@ -17,9 +18,11 @@ class Probe:
     before each call of `start`.
     """
 
-    def __init__(self, emit: Emit) -> None:
+    def __init__(self, emit: Emit, own_code: Callable[[], AbstractContextManager[None]]) -> None:
         self.inventory = Inventory({})
         self.emit = emit
+        self.own_code = own_code
+        """Surrounds what a probe does in a patch or a hook, where the recorder has not."""
         self._emitted: set[str] = set()
         self.set_up()
 

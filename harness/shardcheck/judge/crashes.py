@@ -1,0 +1,70 @@
+"""Whether a crash is FSDP's fault, or that of a stand-in of ours, or the script's own."""
+
+import re
+
+from shardcheck.data.events import Ending
+from shardcheck.data.facts import PretendGpu, Shrunk
+from shardcheck.judge.endings import culprit
+from shardcheck.judge.evidence import Evidence
+
+_FRAME = re.compile(r'^ *File "(.*)", line \d+, in (.*)', re.MULTILINE)
+_SHARDING_CODE = re.compile(r"torch/distributed/(fsdp|tensor)/")
+_GPU_CODE = re.compile(r"/torch/cuda/|-packages/(triton|flash_attn|apex|xformers)/")
+_LACKS_GPU = re.compile(
+    r"^NeedsGpu|not compiled with CUDA|NVIDIA driver|No CUDA GPUs|from the '(CPU|CUDA)' backend"
+    r"|libcuda|torch\._C' has no attribute '_cuda"
+)
+_SPEAKS_OF_DEVICES = re.compile(
+    r"(?<![\w/])(cuda|nvidia|nccl|gpus?|triton)\b|(implemented|supported) (for|on) ('|CPU)"
+    r"|gloo does not support|with gloo",
+    re.IGNORECASE,
+)
+
+
+def excuse(evidence: Evidence) -> str | None:
+    """Why the crash of the FSDP run says nothing of FSDP, as the start of a doubt.
+
+    None if the run did not crash, or if its crash is a failure.
+    """
+    if (found := culprit(evidence.fsdp)) is None or found[1].kind not in ("raised", "died"):
+        return None
+    crash = found[1]
+    frames = _FRAME.findall(crash.traceback)
+    innermost = frames[-1][0] if frames else ""
+    on_cpu = evidence.fsdp.first(PretendGpu) is not None
+    if on_cpu and (_LACKS_GPU.search(crash.error) or _GPU_CODE.search(innermost)):
+        return "The program needs a real GPU, and a CPU stands in for one. Check it on a GPU."
+    # The reference still calls FSDP's entry points, so FSDP rejects a bad argument in both runs.
+    if _SHARDING_CODE.search(innermost) or not _reference_crashes_alike(evidence, crash):
+        return None
+    if on_cpu and _SPEAKS_OF_DEVICES.search(crash.error):
+        return "The program fails on the CPU that stands in for a GPU, and may work on a real one."
+    # So does a library's own code for FSDP, such as accelerate's choice of the units.
+    for_fsdp = [_is_a_librarys_fsdp_code(*frame) for frame in frames]
+    if for_fsdp and for_fsdp[-1]:
+        return None
+    if evidence.fsdp.first(Shrunk):
+        return (
+            "The script fails with the tiny model of --shrink, sharded or not. A hard-coded size "
+            "or a real checkpoint does not fit that model, so the real job may work."
+        )
+    if not evidence.expected.is_script or evidence.fsdp.steps:
+        return None
+    if any(for_fsdp) or evidence.layout.units or "fsdp" in crash.error.lower():
+        return "The script fails before its first step, also when FSDP shards nothing."
+    return "The script fails before its first step, also without FSDP."
+
+
+def _reference_crashes_alike(evidence: Evidence, crash: Ending) -> bool:
+    """Whether it ends in the same way at the same line of the user's, on any rank."""
+    kind = crash.error.partition(":")[0]
+    return any(
+        (other.kind, other.error.partition(":")[0], other.location, other.exit_code)
+        == (crash.kind, kind, crash.location, crash.exit_code)
+        for other in evidence.reference.endings
+    )
+
+
+def _is_a_librarys_fsdp_code(file: str, function: str) -> bool:
+    _, is_installed, module = file.rpartition("-packages/")
+    return bool(is_installed) and "fsdp" in f"{module} {function}".lower()
