@@ -7,7 +7,7 @@ from shardcheck.data.facts import PretendGpu, Shrunk
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 
-_FRAME = re.compile(r'^ *File "(.*)", line \d+, in (.*)', re.MULTILINE)
+_FRAME = re.compile(r'^ *File "(.*)", line \d+(?:, in (.*))?', re.MULTILINE)
 _SHARDING_CODE = re.compile(r"torch/distributed/(fsdp|tensor)/")
 _GPU_CODE = re.compile(r"/torch/cuda/|-packages/(triton|flash_attn|apex|xformers)/")
 _LACKS_GPU = re.compile(
