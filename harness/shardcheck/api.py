@@ -20,7 +20,7 @@ from shardcheck.launch.protocol import Job
 from shardcheck.launch.torchrun import is_rank_zero, is_under_torchrun
 from shardcheck.options import Backend, Device, Load, Options, Workload
 from shardcheck.plan.gate import Gate
-from shardcheck.programs.script.launch import LaunchLine
+from shardcheck.programs.script.launch import LaunchLine, is_python, launcher_at
 from shardcheck.programs.script.source import ScriptCommand, find_script
 from shardcheck.report import annotations, summary
 from shardcheck.report.model import Report

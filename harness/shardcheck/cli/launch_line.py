@@ -8,19 +8,10 @@ from pathlib import Path
 import click
 
 from shardcheck import api
-from shardcheck.api import LaunchLine
+from shardcheck.api import LaunchLine, is_python, launcher_at
 from shardcheck.errors import BadInput, closest
 
-_LAUNCHERS = {
-    "torchrun": "torchrun",
-    "-m torch.distributed.run": "torchrun",
-    "-m torch.distributed.launch": "torch.distributed.launch",
-    "accelerate launch": "accelerate",
-    "accelerate-launch": "accelerate",
-    "-m accelerate.commands.launch": "accelerate",
-}
 _OTHER_LAUNCHERS = ("deepspeed", "mpiexec", "mpirun", "sbatch", "srun")
-_PYTHON = re.compile(r"python[\d.]*")
 
 
 class ScriptCommandLine(click.Command):
@@ -42,10 +33,10 @@ def split_line(line: Sequence[str], own_flags: Mapping[str, bool]) -> tuple[list
     flags: dict[str, list[str]] = {"shardcheck": [], "torchrun": [], "accelerate": []}
     ask = functools.cache(_flags_of)
     while words and words[0] != "--":
-        if named := _launcher_at(words):
+        if _is_command(words[0]) and (named := launcher_at(words)):
             launcher, length = named
             del words[:length]
-        elif _is_command(words[0]) and _PYTHON.fullmatch(Path(words[0]).name):
+        elif _is_command(words[0]) and is_python(words[0]):
             del words[: 2 if words[1:2] == ["-u"] else 1]
         elif words[0].startswith("-") and words[0] != "-":
             for owner, taken in flags.items():
@@ -74,15 +65,6 @@ def _flags_of(launcher: str) -> Mapping[str, bool]:
 def _is_command(word: str) -> bool:
     """False for the bare name of a file in the working directory, which is a script."""
     return "/" in word or not Path(word).is_file()
-
-
-def _launcher_at(words: Sequence[str]) -> tuple[str, int] | None:
-    """The launcher that the first words name, and how many words that takes."""
-    for length in (1, 2):
-        name = " ".join([Path(words[0]).name, *words[1:length]])
-        if name in _LAUNCHERS and _is_command(words[0]):
-            return _LAUNCHERS[name], length
-    return None
 
 
 def _length_of_flag(word: str, known: Mapping[str, bool], may_abbreviate: bool) -> int:

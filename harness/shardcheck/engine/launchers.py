@@ -37,7 +37,7 @@ def flags_of(launcher: str) -> dict[str, bool]:
 
 def read_line(line: LaunchLine, config: str | None) -> Launch:
     """`config` is the value of shardcheck's own --config."""
-    launch = Launch(config=config)
+    launch = Launch(config=config, has_launcher=line != LaunchLine())
     if line.torchrun_flags or line.launcher == "torch.distributed.launch":
         launch = _with_torchrun(launch, line)
     if line.accelerate_flags or line.launcher == "accelerate":

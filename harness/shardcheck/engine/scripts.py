@@ -28,7 +28,7 @@ _RANKS_ONLY = {("num_processes",), ("num_machines",), ("gpu_ids",)}
 
 def check_script(command: ScriptCommand, options: Options, line: LaunchLine) -> Report:
     launch = read_line(line, command.config)
-    command = replace(command, launch=launch)
+    command = replace(command, launch=replace(launch, ranks=options.world_size or launch.ranks))
     asked = options.world_size
     if asked is None and launch.ranks is not None and launch.ranks <= MAX_RANKS:
         asked = launch.ranks
@@ -41,7 +41,7 @@ def check_script(command: ScriptCommand, options: Options, line: LaunchLine) -> 
     try:
         report = on_working_devices(check.run, options, ranks, config.gpu_ids if config else ())
     except OtherWorldSize as spawned:
-        if options.world_size:
+        if options.world_size or launch.ranks:
             raise
         return check_script(command, replace(options, world_size=spawned.ranks), line)
     report = report.with_notes(*launch.notes)

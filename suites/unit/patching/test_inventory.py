@@ -55,6 +55,7 @@ def the_rarer_patches():
     """Those of GPUs, of remedies and of configs."""
     from types import SimpleNamespace
 
+    from shardcheck.engine.launchers import _given
     from shardcheck.fake_cuda.devices import wrap_gpu_indices
     from shardcheck.hf import pretrained
     from shardcheck.hf.config.reading import read_config
@@ -68,6 +69,7 @@ def the_rarer_patches():
     wrap_exactly((), SimpleNamespace(fsdp_version=2))
     pretrained.weigh_before_loading(print)
     add_units(())
+    _given("torchrun", [])
     compute_in(torch.bfloat16)
     wrap_gpu_indices(1, ranks=2)
     note_spawned_children(print)

@@ -6,21 +6,23 @@ import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from shardcheck.patching.user_code import claim_for_user
 from shardcheck.programs.script.source import Script, ScriptCommand
 
 
 def run_as_main(command: ScriptCommand) -> None:
-    """Does what `python script.py` or `python -m script` would, in this process."""
+    """Does in this process what `python script.py`, `python -m` or a console script would."""
     script, arguments = command.script, command.arguments_of(int(os.environ["LOCAL_RANK"]))
-    sys.argv[:] = [str(script.file) if script.module else script.name, *arguments]
+    sys.argv[:] = [_program_name(script), *arguments]
     sys.path.insert(0, str(script.folder))
     _forget_shadowed_modules(script.folder)
     # Under `-m a.b.c` the whole package `a` counts as the user's code, even if it is installed.
-    depth = script.module.count(".") if script.module else 0
-    claim_for_user(script.file.parents[depth - 1] if depth else script.file)
+    claim_for_user(script.own_code)
     try:
+        if script.function:
+            _call_entry_point(script)
         _execute(script, "__main__")
     except SystemExit as request:
         if request.code not in (None, 0):
@@ -29,7 +31,20 @@ def run_as_main(command: ScriptCommand) -> None:
 
 def import_as_spawned_child(script: Script) -> None:
     """Imports the script again as a spawned child does, which skips `if __name__ == "__main__"`."""
-    _execute(script, "__mp_main__")
+    if not script.function:
+        _execute(script, "__mp_main__")
+
+
+def _program_name(script: Script) -> str:
+    if script.function:
+        return str(script.folder / script.name)
+    return str(script.file) if script.module or not Path(script.name).is_file() else script.name
+
+
+def _call_entry_point(script: Script) -> NoReturn:
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    main.__file__ = sys.argv[0]
+    sys.exit(pkgutil.resolve_name(f"{script.module}:{script.function}")())
 
 
 def _forget_shadowed_modules(folder: Path) -> None:

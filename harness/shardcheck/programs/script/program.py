@@ -13,8 +13,10 @@ from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
 from shardcheck.patching import Function, patched
 from shardcheck.programs.program import pretend_gpu
+from shardcheck.programs.script.environment import enter_environment
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.protect import protect_files
+from shardcheck.programs.script.inner_launcher import launch_in_place
 from shardcheck.programs.script.main_module import import_as_spawned_child, run_as_main
 from shardcheck.programs.script.model_size import limit_model_size
 from shardcheck.programs.script.processes import (
@@ -61,9 +63,7 @@ class ScriptProgram:
         switch_off_trackers(script.folder)
         size_limit = limit_model_size(self.command, rank, note)
         _adapt_to_rank(rank, overlay, note, share_files)
-        # torchrun sets these variables too, and some scripts read them.
-        elastic = {"GROUP_RANK": "0", "ROLE_RANK": str(rank.index), "TORCHELASTIC_RUN_ID": "none"}
-        os.environ.update({**elastic, **os.environ})
+        enter_environment(self.command, rank, note)
         if self.config:
             # Imported here, so that a plain script need not wait for accelerate and transformers.
             from shardcheck.programs.script.config import launch_with
@@ -79,6 +79,7 @@ class ScriptProgram:
 
         spawn_in_place(share_files, become_child, rank.end)
         _crash_with_the_training_thread(recorder)
+        launch_in_place(self.command.launch, rank, note, share_files, initial_rng_state.restore)
         with size_limit:
             run_as_main(self.command)
         # Like the interpreter, wait for the threads that are no daemons: one may hold the loop.

@@ -1,7 +1,11 @@
 """Finds the script that a user names, and reads its imports without running any of it."""
 
 import ast
+import importlib.metadata
+import importlib.util
+import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
@@ -11,6 +15,8 @@ from shardcheck.errors import BadInput, closest
 from shardcheck.programs.script.launch import Launch
 
 _SPAWNERS = frozenset({"spawn", "start_processes"})
+_TORCHRUN = "torch.distributed.run"
+_SLURM_RANKS = frozenset({"SLURM_PROCID", "SLURM_LOCALID"})
 
 
 class _TooDeep(BadInput):
@@ -31,7 +37,19 @@ class Script:
     imports: frozenset[str]
     """The dotted names from outside the project that the script or its own modules import."""
     spawns: bool
-    """Whether the script seems to start its own ranks, as with `mp.spawn`."""
+    """Whether the script seems to start its own ranks, with `mp.spawn` or torchrun."""
+    takes_rank_from_slurm: bool = False
+    """Its source reads Slurm's variable for the rank, and not torchrun's."""
+    function: str | None = None
+    """For a console script, what it calls in `module`."""
+
+    @property
+    def own_code(self) -> Path:
+        """The top-level package of `module`, if it has one; otherwise the file."""
+        if self.module is None:
+            return self.file
+        package = _import_root(self.module, self.file) / self.module.partition(".")[0]
+        return package if self.file.is_relative_to(package) else self.file
 
 
 @dataclass(frozen=True)
@@ -52,11 +70,42 @@ class ScriptCommand:
 
 
 def find_script(name: str, is_module: bool = False) -> Script:
-    module, file = _find_module(name) if is_module else (None, _find_file(name))
-    folder = Path.cwd() if is_module else file.resolve().parent
-    tree = _parse(file, file.name if is_module else name)
-    trees, imports = _read_all(file, tree, folder)
-    return Script(name, file, module, folder, frozenset(imports), any(map(_calls_spawn, trees)))
+    """`name` is a module's, a file's, or that of a Python program on the PATH."""
+    module = function = None
+    is_command = not (is_module or "/" in name or Path(name).is_file())
+    entries = importlib.metadata.entry_points(group="console_scripts") if is_command else None
+    if entries is not None and name in entries.names:
+        module, function = entries[name].module, entries[name].attr
+        file, folder = _find_installed(module), Path(sysconfig.get_path("scripts"))
+    elif is_module:
+        (module, file), folder = _find_module(name), Path.cwd()
+    else:
+        file = (_find_program(name) if is_command else None) or _find_file(name)
+        folder = file.resolve().parent
+    roots = {module.partition(".")[0]: _import_root(module, file)} if module and function else {}
+    trees, imports = _read_all(file, _parse(file, file.name if module else name), folder, roots)
+    strings = set().union(*map(_strings_read, trees))
+    launches = "torchrun" in strings or any(each.startswith(_TORCHRUN) for each in imports)
+    spawns = launches or any(map(_calls_spawn, trees))
+    slurm = "RANK" not in strings and not _SLURM_RANKS.isdisjoint(strings)
+    return Script(name, file, module, folder, frozenset(imports), spawns, slurm, function)
+
+
+def _import_root(module: str, file: Path) -> Path:
+    """The folder that holds the module's top-level package."""
+    return file.parents[module.count(".") + (file.name == "__init__.py")]
+
+
+def _find_program(name: str) -> Path | None:
+    if (found := shutil.which(name)) is None:
+        return None
+    with Path(found).open("rb") as file:
+        if not (file.read(2) == b"#!" and b"python" in file.readline()):
+            raise BadInput(
+                f"{found} is not a Python program.",
+                "name the Python script that it starts, with that script's arguments.",
+            )
+    return Path(found).absolute()
 
 
 def _find_file(name: str) -> Path:
@@ -68,6 +117,17 @@ def _find_file(name: str) -> Path:
         fix = f"did you mean {Path(name).with_name(guess)}?" if guess else "check the path."
         raise BadInput(f"There is no script {name}.", fix)
     return file
+
+
+def _find_installed(module: str) -> Path:
+    """The file that importing `module` would run last. Nothing is imported."""
+    package, *parts = module.split(".")
+    spec = importlib.util.find_spec(package)  # It also knows the finders of editable installs.
+    for part in parts:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if spec is None or spec.origin is None:
+        raise BadInput(f"The command's module, {module}, is missing.", "install its package again.")
+    return Path(spec.origin)
 
 
 def _find_module(name: str) -> tuple[str, Path]:
@@ -121,8 +181,19 @@ def _calls_spawn(tree: ast.Module) -> bool:
     return not _SPAWNERS.isdisjoint(names)
 
 
-def _read_all(file: Path, tree: ast.Module, folder: Path) -> tuple[list[ast.Module], set[str]]:
-    """Follows the script's imports through its project.
+def _strings_read(tree: ast.Module) -> set[str]:
+    """The string constants, but for keys that are assigned to, as in `os.environ["RANK"] = 0`."""
+    nodes = list(ast.walk(tree))
+    subscripts = [node for node in nodes if isinstance(node, ast.Subscript)]
+    assigned = {node.slice for node in subscripts if isinstance(node.ctx, ast.Store)}
+    constants = [node for node in nodes if isinstance(node, ast.Constant) and node not in assigned]
+    return {node.value for node in constants if isinstance(node.value, str)}
+
+
+def _read_all(
+    file: Path, tree: ast.Module, folder: Path, roots: Mapping[str, Path]
+) -> tuple[list[ast.Module], set[str]]:
+    """Follows the script's imports through its project: `folder`, and the packages in `roots`.
 
     Returns the AST of each file that is reached, and the imported names that are not the project's.
     """
@@ -131,7 +202,9 @@ def _read_all(file: Path, tree: ast.Module, folder: Path) -> tuple[list[ast.Modu
     for importer, parsed in pending:  # The loop appends to `pending`.
         for level, name in _imported_names(parsed):
             # A relative import starts `level` folders up, but no higher than the root.
-            start = importer.parents[min(level, len(importer.parents)) - 1] if level else folder
+            start = roots.get(name.partition(".")[0], folder)
+            if level:
+                start = importer.parents[min(level, len(importer.parents)) - 1]
             files = set(_local_files(name, start))
             if not (files or level):
                 foreign.add(name)
