@@ -55,7 +55,12 @@ runs:
         # An environment that uv makes has no pip.
         "$GATE_PYTHON" -P -m pip --version >/dev/null 2>&1 || "$GATE_PYTHON" -P -m ensurepip ||
           fail "That Python has neither pip nor ensurepip." "install shardcheck in an earlier step, and set install to false."
-        "$GATE_PYTHON" -P -m pip install --quiet "$GITHUB_ACTION_PATH"
+        # Every installed version is a constraint, so that the check runs on what the project trains with.
+        pins=$(mktemp)
+        trap 'rm -f "$pins"' EXIT
+        "$GATE_PYTHON" -P -m pip list --format=freeze --exclude shardcheck >"$pins"
+        "$GATE_PYTHON" -P -m pip install --quiet --constraint "$pins" "$GITHUB_ACTION_PATH" ||
+          fail "pip could not add shardcheck without changing an installed package, or failed for another reason." "see pip's message in the log; if it names a conflict, raise that pin."
 
     - name: Check
       id: gate

@@ -16,7 +16,20 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [slow, sweep, properties, integrations, torch 2.11, torch 2.14]
+        job:
+          - slow
+          - sweep
+          - properties
+          - integrations
+          - torch 2.8
+          - torch 2.11
+          - torch 2.14
+          - frameworks trl
+          - frameworks lightning
+          - frameworks litgpt
+          - frameworks torchtune
+          - frameworks torchtitan
+          - frameworks llamafactory
     steps:
       - uses: actions/checkout@v5
         with:

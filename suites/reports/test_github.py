@@ -123,6 +123,7 @@ def install(workspace, package, python):
     (workspace / "project").mkdir(exist_ok=True)
     folder = step.get("working-directory", ".")
     variables = {"GATE_PYTHON": python, "GITHUB_ACTION_PATH": str(package), "PIP_NO_INDEX": "1"}
+    variables["PIP_FIND_LINKS"] = str(workspace)
     return subprocess.run(
         ["bash", "-e", "-c", step["run"]],
         cwd=workspace / folder.replace("${{ inputs.working-directory }}", "project"),
@@ -132,17 +133,40 @@ def install(workspace, package, python):
     )
 
 
+def write_wheel(folder, name, version, *requirements):
+    info = f"{name}-{version}.dist-info"
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    metadata += [f"Requires-Dist: {requirement}" for requirement in requirements]
+    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", "")
+        wheel.writestr(f"{info}/METADATA", "\n".join(metadata))
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr(f"{info}/RECORD", "")
+    return path
+
+
 @pytest.mark.slow
 def test_the_action_installs_into_a_relative_python_that_has_no_pip(tmp_path):
     venv.create(tmp_path / "project/.venv", symlinks=True)
-    with zipfile.ZipFile(package := tmp_path / "tiny-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("tiny.py", "")
-        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
-        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        wheel.writestr("tiny-1.dist-info/RECORD", "")
-    done = install(tmp_path, package, ".venv/bin/python")
+    done = install(tmp_path, write_wheel(tmp_path, "tiny", 1), ".venv/bin/python")
     assert done.returncode == 0, done.stderr
     assert list(tmp_path.glob("project/.venv/lib/*/site-packages/tiny.py"))
+
+
+@pytest.mark.slow
+def test_the_action_fails_aloud_rather_than_upgrade_a_package(tmp_path):
+    venv.create(tmp_path / "project/.venv", symlinks=True)
+    write_wheel(tmp_path, "stack", 2)
+    assert install(tmp_path, write_wheel(tmp_path, "stack", 1), ".venv/bin/python").returncode == 0
+
+    done = install(tmp_path, write_wheel(tmp_path, "tiny", 1, "stack>=2"), ".venv/bin/python")
+    assert done.returncode == 2
+    assert re.search("^::error .*without changing an installed package", done.stdout, re.MULTILINE)
+
+    done = install(tmp_path, write_wheel(tmp_path, "tiny", 2, "stack"), ".venv/bin/python")
+    assert done.returncode == 0, done.stderr
+    installed = {path.name for path in tmp_path.glob("project/.venv/lib/*/site-packages/*-info")}
+    assert {"stack-1.dist-info", "tiny-2.dist-info"} <= installed
 
 
 def test_the_action_says_that_its_python_is_missing(tmp_path):
@@ -157,7 +181,7 @@ if [ "$2" = venv ]; then mkdir -p "${!#}/bin" && cp "$0" "${!#}/bin/python"; fi
 """
 # Stands in for ci/venv. It writes the largest Markdown report that the command could.
 FAKE_VENV = """#!/usr/bin/env bash
-echo "cuda=${SHARDCHECK_CUDA_BUILD:-} ${SHARDCHECK_PINS:-} $*" >>"$CALLS"
+echo "cuda=${SHARDCHECK_CUDA_BUILD:-} ${SHARDCHECK_PINS:-}${SHARDCHECK_BESIDE:-} $*" >>"$CALLS"
 for word; do
   if [[ $word = *.md ]]; then { echo "## $word"; yes é | head -c 1000000; } >"${word#*=}"; fi
 done
@@ -204,6 +228,26 @@ def test_a_torch_index_that_cannot_be_used_is_refused(ci, index, system, words):
     )
     assert (done.returncode, calls) == (2, "")
     assert words in done.stderr
+
+
+def test_a_framework_is_installed_first_and_shardcheck_under_its_pins(ci, tmp_path):
+    _, calls = ci("ci/venv", "true", SHARDCHECK_BESIDE="trl==1.20.0 rich<15")
+    steps = r"install --quiet trl==1\.20\.0 rich<15\n.*--format=freeze.*--constraint .*\[pytest\]"
+    assert re.search(steps, calls, re.DOTALL)
+
+
+def test_each_framework_has_pins_and_a_nightly_job(ci, tmp_path):
+    (tmp_path / "ci/venv").write_text(FAKE_VENV)
+    workflow = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())
+    jobs = workflow["jobs"]["check"]["strategy"]["matrix"]["job"]
+    rows = (ROOT / "ci/frameworks.txt").read_text().splitlines()
+    names = [row.split()[0] for row in rows if not row.startswith("#")]
+    assert [job for job in jobs if "frameworks" in job] == [f"frameworks {name}" for name in names]
+    for name in names:
+        _, calls = ci("ci/job", "frameworks", name)
+        assert re.search(rf"{name}\S*==.* pytest suites/frameworks/test_{name}\.py -m  -", calls)
+    done, calls = ci("ci/job", "frameworks", "keras")
+    assert (done.returncode, calls, "ci/frameworks.txt" in done.stderr) == (2, "", True)
 
 
 def test_the_three_summaries_of_the_gpu_job_fit_one_step(ci, tmp_path):

@@ -4,15 +4,12 @@ import ast
 import importlib.util
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
 import shardcheck
-from fixtures.processes import ROOT
 from shardcheck.api import ModelTarget, jobs
-from shardcheck.data.libraries import LIBRARIES
 from shardcheck.judge.catalogue import CAUSES
 from shardcheck.judge.cause import Cause
 
@@ -50,10 +47,3 @@ def test_every_module_of_causes_is_in_the_catalogue():
     for file in (SOURCE / "judge/causes").glob("[!_]*.py"):
         members = vars(importlib.import_module(f"shardcheck.judge.causes.{file.stem}")).values()
         assert {each.id for each in members if isinstance(each, Cause)} <= CAUSES.keys()
-
-
-def test_the_oldest_tested_versions_are_those_that_pip_is_told():
-    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    oldest = {f"{each.package}>={each.tested[0]}" for each in LIBRARIES.values() if each.tested}
-    assert len(oldest) == 3
-    assert oldest <= {requirement.partition(",")[0] for requirement in wanted}

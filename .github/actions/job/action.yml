@@ -21,7 +21,7 @@ runs:
         python-version: "3.11"
         cache: pip
         cache-dependency-path: ci/constraints.txt
-    - if: inputs.job != 'lint' && inputs.job != 'gpu' && inputs.job != 'driver'
+    - if: inputs.job != 'lint' && inputs.job != 'gpu' && inputs.job != 'driver' && !startsWith(inputs.job, 'frameworks')
       shell: bash
       run: ci/install-chromium
     - shell: bash
