@@ -26,6 +26,7 @@ from shardcheck.launch.protocol import Request, TouchedDriver, current_job
 from shardcheck.launch.scratch import scratch_folder
 from shardcheck.patching import Function, patch
 from shardcheck.patching.user_code import is_users
+from shardcheck.patching.versions import require_supported_torch
 
 _asked_to_stop = threading.Event()
 
@@ -107,6 +108,7 @@ def _execute(request: Request) -> object:
     os.chdir(request.directory)
     sys.path[:] = request.path
     importlib.invalidate_caches()
+    require_supported_torch()
     patch(SourceFileLoader, "set_data", _cache_only_libraries)
     start_spare()
     return pickle.loads(request.job).get().run()

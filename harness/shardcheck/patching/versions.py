@@ -23,6 +23,17 @@ def untested_versions() -> str:
     return f"shardcheck has not been tested with {' or '.join(untested)}." if untested else ""
 
 
+def require_supported_torch() -> None:
+    """pip is told no bound. What an older torch lacks would be blamed on the program."""
+    version = getattr(sys.modules.get("torch"), "__version__", None)
+    tested = LIBRARIES["torch"].tested
+    if version and tested and Version(str(version)).release < Version(tested[0]).release:
+        raise BadInput(
+            f"shardcheck needs torch {tested[0]} or newer, and {version} is installed.",
+            f"run the check in an environment with torch {' to '.join(tested)}.",
+        )
+
+
 def moved_api(error: BaseException) -> BadInput | None:
     """The message for an error that shardcheck met while reaching into a library, if it is one."""
     if broken := _broken_install(error):
@@ -30,6 +41,9 @@ def moved_api(error: BaseException) -> BadInput | None:
     frames = traceback.extract_tb(error.__traceback__)
     if not frames or not frames[-1].filename.startswith(OUR_FOLDER):
         return None
+    if isinstance(error, ModuleNotFoundError) and error.name in LIBRARIES:
+        cause = f"This check needs {error.name}, which is not installed."
+        return BadInput(cause, f"pip install {error.name}.")
     if isinstance(error, ImportError):
         has_moved = library_of(error.name or "").tested is not None
     elif isinstance(error, AttributeError):
