@@ -60,7 +60,7 @@ runs:
         trap 'rm -f "$pins"' EXIT
         "$GATE_PYTHON" -P -m pip list --format=freeze --exclude shardcheck >"$pins"
         "$GATE_PYTHON" -P -m pip install --quiet --constraint "$pins" "$GITHUB_ACTION_PATH" ||
-          fail "pip could not add shardcheck without changing an installed package, or failed for another reason." "see pip's message in the log; if it names a conflict, raise that pin."
+          fail "pip could not add shardcheck without changing an installed package, or failed for another reason." "see pip's message in the log; if it names a conflict, loosen that pin."
 
     - name: Check
       id: gate

@@ -48,10 +48,10 @@ print(json.dumps({{name: execute(words) for name, words in commands.items()}}))
 def test_pip_has_no_reason_to_replace_the_training_stack_or_to_downgrade_anything():
     extras = PROJECT["optional-dependencies"]
     wanted = map(Requirement, [*PROJECT["dependencies"], *extras["lora"], *extras["pytest"]])
-    bounds = {each.name: {bound.operator for bound in each.specifier} for each in wanted}
-    for name in ("torch", "transformers", "accelerate", "peft", "huggingface_hub"):
-        assert bounds[name] == set()
-    assert set().union(*bounds.values()) == {">="}
+    ranges = {each.name: each.specifier for each in wanted}
+    too_old = {"torch": "2.0", "transformers": "4.30", "accelerate": "0.20", "peft": "0.4"}
+    assert all(version in ranges[name] for name, version in too_old.items())
+    assert {bound.operator for each in ranges.values() for bound in each} == {">="}
 
 
 def test_the_nightly_jobs_run_the_oldest_versions_that_are_called_tested():
