@@ -13,6 +13,8 @@ def _redirect_files(tokenizers: Any, rank: ScriptRank) -> None:
     tokenizer, models, read = tokenizers.Tokenizer, tokenizers.models, rank.for_reading
     patch(tokenizer, "save", converting(1, "path", rank.for_saving))
     patch(tokenizer, "from_file", converting(0, "path", read))
+    if not hasattr(tokenizer, "train"):
+        return  # From version 1.0 on, a tokenizer is only loaded and saved, as one file.
     patch(tokenizer, "train", converting(1, "files", lambda files: list(map(read, files))))
     patch(models.Model, "save", _save_vocabulary)
     for method in ("from_file", "read_file"):

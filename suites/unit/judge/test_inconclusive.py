@@ -118,9 +118,11 @@ def test_a_crash_of_the_reference_alone_is_no_fault_of_fsdp():
 
 def test_a_script_that_crashes_alike_without_fsdp_is_no_fault_of_fsdp():
     case = Case(script=True)
-    case.crashes(1, "KeyError: with FSDP")
-    case.reference.raises("KeyError: without")
-    assert "The script fails before its first step, also without FSDP" in doubt(case)
+    case.crashes(1, "KeyError: on rank 0")
+    case.reference.raises("KeyError: on rank 1", rank=1)
+    # The reference of a model that has run still casts as FSDP does, so it is not "without FSDP".
+    assert "fails before its first step, also when FSDP shards nothing" in doubt(case)
+    assert case.report().traceback.endswith("KeyError: on rank 0")
     assert case.report().checks["completes"] == "skipped"
 
 
