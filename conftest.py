@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fixtures.versions import has
 from shardcheck.cli.main import execute
 
 pytest_plugins = ["pytester"]
@@ -35,3 +36,21 @@ def cli(capsys):
         return SimpleNamespace(exit_code=exit_code, stdout=stdout, stderr=stderr)
 
     return run
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return skipped_if_transformers_is_too_old((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skipped_if_transformers_is_too_old((yield))
+
+
+def skipped_if_transformers_is_too_old(report):
+    """Many tests use `--model` on their way, which refuses the oldest supported transformers."""
+    if report.failed and has("transformers<4.57") and "--model needs" in report.longreprtext:
+        report.outcome = "skipped"
+        report.longrepr = (report.fspath, None, "Skipped: --model needs transformers>=4.57")
+    return report

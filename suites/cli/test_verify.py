@@ -11,6 +11,7 @@ import torch
 
 from fixtures.processes import SHARDCHECK
 from fixtures.reports import FAILING
+from fixtures.versions import needs
 from shardcheck.cli.main import execute
 
 NINE_CHECKS = {
@@ -40,6 +41,7 @@ def file(tmp_path):
     return path
 
 
+@needs("transformers>=4.57")
 def test_the_main_job(cli, tmp_path):
     result = cli("verify", "--model", "llama", "--json", tmp_path / "new" / "report.json")
     report = json.loads((tmp_path / "new" / "report.json").read_text())

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.scripts import FOLDER
+from fixtures.versions import FSDP2_IN_ACCELERATE, TRAINER_READS_THE_WHOLE_FILE, needs
 from shardcheck import BadInput, verify_script
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -47,6 +48,7 @@ def test_a_plain_example_passes(script):
     assert report.ok, str(report)
 
 
+@needs(FSDP2_IN_ACCELERATE)
 def test_the_accelerate_example_passes_with_its_config(huge_model):
     script, args = EXAMPLES / "accelerate_loop.py", ["--model", huge_model]
     report = verify_script(script, args, config=CONFIG, shrink=True, steps=2, strict=True)
@@ -131,6 +133,7 @@ def check_trainer(model, fsdp_config, arguments):
     return verify_script("train.py", config="fsdp.json", shrink=True, steps=1, device="cpu")
 
 
+@needs(TRAINER_READS_THE_WHOLE_FILE)
 def test_an_fsdp_argument_that_trainer_rejects_with_the_file_is_refused(huge_model):
     arguments = "TrainingArguments(fsdp='hybrid_shard auto_wrap offload')"
     with pytest.raises(BadInput, match=r"fsdp='hybrid_shard.*fsdp\.json.*only .* FSDP1"):
@@ -155,6 +158,7 @@ def test_an_fsdp_argument_that_trainer_rejects_with_the_file_is_refused(huge_mod
     ],
     ids=["copied string", "list", "the file wins", "absent"],
 )
+@needs(TRAINER_READS_THE_WHOLE_FILE)
 def test_the_scripts_fsdp_argument_counts_and_the_notes_say_what_ran(
     huge_model, fsdp_config, arguments, reshards, said
 ):

@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.configs import CONFIGS, rewritten
+from fixtures.versions import TRAINER_READS_THE_WHOLE_FILE, needs
 from shardcheck.errors import BadInput
 from shardcheck.hf.config.reading import read_config
 
@@ -144,6 +145,7 @@ def test_quoted_numbers_that_stop_the_library_are_read_as_meant_and_named(tmp_pa
     assert "would not start" in config.findings[0].message
 
 
+@needs(TRAINER_READS_THE_WHOLE_FILE)
 def test_a_misread_value_runs_as_the_library_reads_it(tmp_path):
     assert read_config(rewritten("trainer.json", tmp_path, ("false", '"false"'))).settings.offload
 

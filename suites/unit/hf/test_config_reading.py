@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from fixtures.configs import CONFIGS, rewritten
+from fixtures.versions import FSDP2_IN_ACCELERATE, TRAINER_READS_THE_WHOLE_FILE, needs
 from shardcheck.errors import BadInput
 from shardcheck.hf import configured_scenario
 from shardcheck.hf.config.launch_config import MeshShape
@@ -44,6 +45,7 @@ def test_the_launchers_defaults_apply_and_not_the_plugins(tmp_path):
     assert config.world_size == 2
 
 
+@needs(TRAINER_READS_THE_WHOLE_FILE)
 def test_trainer_defaults_to_fsdp2_with_transformer_wrapping(tmp_path):
     path = tmp_path / "bare.json"
     path.write_text("{}")
@@ -59,6 +61,7 @@ def test_old_spellings_mean_the_same(tmp_path):
     assert (config.settings.strategy, config.findings) == ("SHARD_GRAD_OP", ())
 
 
+@needs(FSDP2_IN_ACCELERATE)
 def test_an_accelerate_config_may_be_json(tmp_path):
     path = tmp_path / "accelerate.json"
     path.write_text('{"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2}}')
@@ -67,6 +70,7 @@ def test_an_accelerate_config_may_be_json(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fsdp1.yaml", "ddp.yaml", "trainer.json"])
+@needs(FSDP2_IN_ACCELERATE)
 def test_flags_override_the_file(name):
     config = read_config(CONFIGS / name, fsdp=2, wrap=["A", "B"], precision="fp16", world_size=3)
     assert (config.settings.version, config.settings.classes) == (2, ("A", "B"))
@@ -75,6 +79,7 @@ def test_flags_override_the_file(name):
     assert "overridden by --fsdp 2 --wrap A,B --precision fp16" in notes_of(config)
 
 
+@needs(TRAINER_READS_THE_WHOLE_FILE)
 def test_another_version_keeps_the_meaning_of_reshard_after_forward(tmp_path):
     assert read_config(CONFIGS / "trainer.json", fsdp=1).settings.strategy == "FULL_SHARD"
     change = ("sharding_strategy: FULL_SHARD", "reshard_after_forward: SHARD_GRAD_OP")
@@ -87,6 +92,7 @@ def test_a_size_threshold_overrides_the_files_policy():
     assert (settings.wrap_policy, settings.min_params) == ("SIZE_BASED_WRAP", 1000)
 
 
+@needs(FSDP2_IN_ACCELERATE)
 def test_a_key_that_a_flag_makes_invalid_says_so(tmp_path):
     path, line = with_key("fsdp1.yaml", tmp_path, "fsdp_state_dict_type: LOCAL_STATE_DICT")
     with pytest.raises(BadInput, match=f":{line}: with these flags, .* fsdp_state_dict_type"):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures.versions import needs
 from shardcheck.oracles.reference.tolerance import (
     GradientScale,
     clipping_noise,
@@ -165,6 +166,7 @@ def orthogonalised(gradient, muon, ranks):
     return update
 
 
+@needs("torch>=2.9")
 def test_muon_may_amplify_its_rounding_but_not_lose_its_update():
     muon = torch.optim.Muon([torch.nn.Parameter(torch.zeros(16, 32))])
     gradient = normal(16, 4) @ normal(4, 32, seed=1) + 0.01 * normal(16, 32, seed=2)

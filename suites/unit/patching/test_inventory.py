@@ -4,7 +4,6 @@ import ast
 import json
 import os
 import sys
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from fixtures.configs import CONFIGS
 from fixtures.jobs import call_in_job
 from fixtures.models import Decoder
 from fixtures.sharding import Kit
+from fixtures.versions import FSDP2_IN_ACCELERATE, has
 from shardcheck import BadInput, make_plan, patching, verify, verify_script
 
 SOURCE = Path(shardcheck.__file__).parent
@@ -61,12 +61,15 @@ def the_rarer_patches():
     from shardcheck.hf.config.reading import read_config
     from shardcheck.hf.config.training import wrap_exactly
     from shardcheck.launch import on_gpu
+    from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
     from shardcheck.programs.script.config import _note_trainer_overrides
     from shardcheck.programs.script.processes import note_spawned_children
 
     _note_trainer_overrides(read_config(CONFIGS / "fsdp2.yaml"), print)
-    wrap_exactly((), SimpleNamespace(fsdp_version=2))
+    if has(FSDP2_IN_ACCELERATE):
+        wrap_exactly((), SimpleNamespace(fsdp_version=2))
+    _reduce_scatter_as_asked()
     pretrained.weigh_before_loading(print)
     add_units(())
     _given("torchrun", [])
@@ -105,7 +108,9 @@ def test_every_patch_finds_its_target(tmp_path):
     for file, call, name in calls():
         is_absent = file.parent.name == "integrations" and not find_spec(file.stem)
         if "fsdp2_load_full_state_dict" in ast.unparse(call):
-            is_absent = not version("accelerate").startswith("1.15.")
+            is_absent = not has("accelerate>=1.6,<1.16")
+        elif "fsdp2_" in ast.unparse(call):
+            is_absent = not has(FSDP2_IN_ACCELERATE)
         lines = {(file, line) for line in range(call.lineno, call.end_lineno + 1)}
         if name in HELPERS and not is_absent and reached.isdisjoint(lines):
             missed.append(f"{file}:{call.lineno}")

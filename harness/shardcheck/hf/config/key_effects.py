@@ -56,7 +56,8 @@ def ignored_key_warnings(
     else:
         keys = [(name,) for name, value in data.items() if value or not name.startswith("xla")]
     for key in keys:
-        if key[-1].removeprefix("fsdp_") == "version" and value_at(data, key) == settings.version:
+        is_version = key[-1].removeprefix("fsdp_") == "version"
+        if is_version and str(value_at(data, key)) == str(settings.version):
             continue  # A library that has only FSDP1 does what `version: 1` asks for.
         if value_at(data, key) is not None and not _takes_effect(fmt, data, settings, key):
             why, fix = _why_ignored(fmt, data, settings, key)
