@@ -1,0 +1,150 @@
+"""Code that was written for GPUs gets a verdict on a CPU, and a stand-in never gets the blame."""
+
+import textwrap
+
+import pytest
+
+from fixtures.scripts import FOLDER, check, set_ups
+from fixtures.sharding import Kit
+from shardcheck import verify, verify_script
+
+slow = pytest.mark.slow
+NOTES = {
+    "flex_attention": "flex_attention ran as plain torch",
+    "missing_gpu_libraries": "Kernels of flash_attn ran as plain torch",
+    "sync_batch_norm": "SyncBatchNorm ran as plain torch",
+}
+
+
+@pytest.mark.parametrize(
+    "name", set_ups("gpu_code.py", {"all_of_torch_cuda", "freezes_between_forward_and_backward"})
+)
+def test_it_passes(name):
+    report = check("gpu_code.py", name, steps=3, device="cpu", gpu_name="NVIDIA H100 PCIe")
+
+    assert report.ok, f"{report}\n{report.output}"
+    assert report.steps == 3
+    assert NOTES.get(name, "") in " ".join(report.notes)
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    """Checks a script that can import `toy`, and the packages that a test has installed."""
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    monkeypatch.syspath_prepend(packages)
+
+    def run(source, **installed):
+        for name, text in installed.items():
+            (packages / f"{name}.py").write_text(textwrap.dedent(text))
+        (tmp_path / "toy.py").write_text((FOLDER / "toy.py").read_text())
+        preamble = "import torch\nfrom toy import *\nstart()\n"
+        (tmp_path / "train.py").write_text(preamble + textwrap.dedent(source))
+        return verify_script(tmp_path / "train.py", steps=3, device="cpu")
+
+    return run
+
+
+FRAMEWORK = """
+    import torch
+    from torch.distributed.tensor import DTensor
+
+    class Descent(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            torch.cuda.reset_peak_memory_stats()
+            super().__init__(parameters, {})
+
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                assert isinstance(each.grad, DTensor) and each.is_cuda
+                each.to_local().sub_(0.1 * each.grad.to_local())
+"""
+
+
+def test_an_installed_framework_sees_the_gpu_and_the_dtensors(script):
+    source = "import framework\ntrain(m := fsdp2(Model()), framework.Descent(m.parameters()))"
+    report = script(source, framework=FRAMEWORK)
+
+    assert report.ok, str(report)
+
+
+@slow
+def test_a_fault_is_still_caught_in_a_thread(script):
+    report = script("""
+        import threading
+        optimizer = adamw(model := Model())
+        threading.Thread(target=train, args=(fsdp2(model), optimizer)).start()
+    """)
+
+    assert report.causes == ["stale-optimizer"], str(report)
+
+
+@slow
+def test_a_crash_in_the_training_thread_is_no_early_end(script):
+    report = script("""
+        import threading
+        model = fsdp2(Model())
+        threading.Thread(target=lambda: train(model, before_step=lambda i: 1 / (1 - i))).start()
+    """)
+
+    assert report.checks["completes"] == "fail", str(report)
+    assert "ZeroDivisionError" in report.findings[0].traceback
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("torch.cuda.CUDAGraph().capture_begin()", "GPU"),
+        pytest.param("import xformers.ops as x; x.swiglu(torch.ones(1))", "real GPU", marks=slow),
+        pytest.param("assert 'B200' in torch.cuda.get_device_name(), 'GPU'", "stands", marks=slow),
+    ],
+)
+def test_what_needs_a_gpu_is_inconclusive_at_any_step(script, line, reason):
+    report = script(f"""
+        def before_step(step):
+            if step == 1:
+                {line}
+        train(fsdp2(Model()), before_step=before_step)
+    """)
+
+    assert report.verdict == "inconclusive", str(report)
+    assert reason in report.doubts[0]
+    assert "without FSDP" not in report.doubts[0]
+    assert "in before_step" in report.traceback
+    assert report.traceback.splitlines()[-1].strip() in str(report)
+
+
+@slow
+def test_a_loss_of_nan_does_not_pass_the_loss_curve(script):
+    report = script("train(fsdp2(Model()), loss_of=lambda *args: loss_of(*args) + torch.nan)")
+
+    assert report.checks["loss-curve"] == "skipped", str(report)
+    assert "what backward() got" in str(report)
+
+
+def test_a_scenario_may_use_cuda():
+    def wrap(model):
+        import torch
+
+        device = torch.device("cuda", torch.cuda.current_device())
+        assert device.type == "cuda"
+        torch.distributed.new_group(backend="nccl")
+        return Kit().scenario().wrap(model.to(device).cuda())
+
+    report = verify(Kit().scenario(wrap=wrap, steps=2), device="cpu")
+
+    assert report.ok, str(report)
+    assert "mapped to the CPU" in " ".join(report.notes)
+
+
+@slow
+def test_a_scenarios_file_may_import_gpu_code(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "policy.py").write_text(
+        "import flash_attn, torch\nfrom fixtures.sharding import Kit\n"
+        "assert torch.cuda.get_device_capability() == (7, 5)\nscenario = Kit().scenario(steps=2)\n"
+    )
+    done = cli("verify", f"{tmp_path}/policy.py:scenario", "--gpu-name", "Tesla T4")
+
+    assert done.exit_code == 0, done.stdout + done.stderr
