@@ -82,7 +82,7 @@ def test_nothing_listens_beyond_loopback_and_the_scratch_folder_is_private():
 def test_a_warm_server_that_dies_between_runs_is_replaced():
     scenario = KIT.scenario(steps=1)
     assert verify(scenario).ok
-    client._server.process.kill()
+    client._servers[False].process.kill()
     assert verify(scenario).ok
 
 

@@ -17,7 +17,7 @@ def test_scenario(index):
     kit, is_correct = Kit(version=1 + index % 2), index % 5 > 0
     report = verify(kit.scenario(wrap=kit.shard if is_correct else lambda model: model, steps=2))
     assert report.verdict == ("pass" if is_correct else "fail"), str(report)
-    lasting = psutil.Process(), psutil.Process(client._server.process.pid)
+    lasting = psutil.Process(), psutil.Process(client._servers[False].process.pid)
     assert not lasting[1].children()
     usage.append([(each.num_fds(), each.memory_info().rss) for each in lasting])
     # The first few teach the server what to import.

@@ -67,3 +67,57 @@ def test_a_script_gets_every_variable_that_the_installed_torchrun_sets(check, tm
     expected -= {"TORCHELASTIC_SIGNALS_TO_HANDLE"}  # The agent's own, which a worker inherits.
 
     check(f"assert not (missing := {expected} - set(os.environ)), missing")
+
+
+def restarts_for(report):
+    return [note.split()[3] for note in report.notes if "before its imports" in note]
+
+
+def test_a_variable_that_is_set_after_the_import_has_no_effect_and_costs_no_restart(check):
+    report = check(
+        "os.environ['WANDB_PROJECT'] = 'read by no library on import'",
+        "os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'",
+        "from torch import nn",
+        "os.environ['TORCHDYNAMO_VERBOSE'] = '1'",
+        "import torch._dynamo",
+        "assert not torch._dynamo.config.verbose",
+    )
+
+    assert restarts_for(report) == []
+
+
+@slow
+def test_variables_that_are_set_before_the_imports_take_effect(check, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "settings.py").write_text("import os\nos.environ['HF_HUB_OFFLINE'] = '1'")
+
+    report = check(
+        "assert 'HF_HOME' not in os.environ or 'own-cache' not in os.environ['HF_HOME']",
+        "os.environ['TORCHDYNAMO_VERBOSE'] = '1'",
+        "os.environ.update(HF_HOME=os.path.abspath('own-cache'))",
+        "import settings",
+        "import torch._dynamo, transformers",
+        "from huggingface_hub import constants",
+        "assert torch._dynamo.config.verbose and constants.HF_HUB_OFFLINE",
+        "assert constants.HF_HOME.endswith('own-cache')",
+        "os.makedirs(constants.HF_HUB_CACHE + '/download', exist_ok=True)",
+    )
+
+    assert sorted(restarts_for(report)) == ["HF_HOME", "HF_HUB_OFFLINE", "TORCHDYNAMO_VERBOSE"]
+    assert not (tmp_path / "own-cache").exists()
+
+
+@slow
+def test_what_counts_is_whether_the_reading_library_is_imported_yet(check):
+    pytest.importorskip("transformers")
+
+    report = check(
+        "import torch",
+        "os.environ['DO_NOT_TRACK'] = '1'",  # No integration declares it: its read is observed.
+        "from transformers import AutoConfig",
+        "os.environ['HF_HUB_ETAG_TIMEOUT'] = '77'",
+        "from huggingface_hub import constants",
+        "assert constants.HF_HUB_DISABLE_TELEMETRY and constants.HF_HUB_ETAG_TIMEOUT != 77",
+    )
+
+    assert restarts_for(report) == ["DO_NOT_TRACK"]

@@ -18,6 +18,7 @@ from typing import TypeVar, cast
 
 from shardcheck.data.libraries import LIBRARIES
 from shardcheck.errors import BadInput, InternalError
+from shardcheck.launch.import_variables import FORK_SAFETY, ImportAgain, Variables, with_variables
 from shardcheck.launch.isolation import await_answer
 from shardcheck.launch.pickling import Deferred, dumps
 from shardcheck.launch.processes import kill_group
@@ -33,14 +34,6 @@ _BOOT = (
 )
 _ALWAYS_WARM = ("torch", "torch._dynamo")
 _ROOM_NEEDED = 1 << 16
-_FORK_SAFETY = {
-    # A thread pool does not survive a fork.
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
-}
 # The packages whose import has initialised the CUDA driver in an earlier server.
 _never_warm: set[str] = set()
 
@@ -48,9 +41,9 @@ _never_warm: set[str] = set()
 class _Server:
     """The caller's handle on the warm server."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Variables) -> None:
         self.owner = os.getpid()
-        self.settings = _import_settings()
+        self.settings, self.variables = _import_settings(), dict(variables)
         self.wanted = dict.fromkeys(_ALWAYS_WARM)
         self._sent: set[str] = set()
         self._socket, theirs = socket.socketpair()
@@ -66,7 +59,7 @@ class _Server:
                 stderr=self.log,
                 # With this variable, an import that asks for GPUs leaves the driver alone. Jobs do
                 # not get it: NVML also counts GPUs that do not work.
-                env={**_environment(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+                env={**_environment(variables), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 # Ctrl-C must reach only the caller, which then ends the job in good order.
                 start_new_session=True,
             )
@@ -133,9 +126,9 @@ class _Server:
         self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 4000))
         return bytes(self.log.read()).decode(errors="replace")
 
-    def is_usable(self) -> bool:
+    def is_usable(self, variables: Variables) -> bool:
         is_alive = self.owner == os.getpid() and self.process.poll() is None
-        return is_alive and self.settings == _import_settings()
+        return is_alive and (self.settings, self.variables) == (_import_settings(), variables)
 
     def stop(self) -> None:
         self._control.close()
@@ -151,28 +144,39 @@ class _ServerGone(InternalError):
     """The server ended before it started the job, so another one may be tried."""
 
 
-_server: _Server | None = None
+_servers: dict[bool, _Server] = {}
+"""The ordinary server, and under True one for the variables that the latest script has set."""
 _one_job_at_a_time = threading.Lock()
 
 
 def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
     """The job gets this process's environment, working directory and `sys.path`."""
-    request = Request(dumps(Deferred(job)), _environment(), os.getcwd(), _path())  # noqa: PTH109
+    pickled, variables = dumps(Deferred(job)), dict[str, str | None]()
     modules = dict.fromkeys((*job.warm, *imported_libraries()))
-    with _one_job_at_a_time:
-        answer = _run_on_any_server(request, modules, on_progress or (lambda text: None))
-    return cast(T, answer.result())
+    while True:
+        replaced = {name: os.environ.get(name) for name in variables}
+        request = Request(pickled, _environment(variables), os.getcwd(), _path(), replaced)  # noqa: PTH109
+        with _one_job_at_a_time:
+            answer = _run_on_any_server(
+                request, modules, variables, on_progress or (lambda text: None)
+            )
+        if not isinstance(answer.error, ImportAgain):
+            return cast(T, answer.result())
+        variables.update(answer.error.variables)  # See [Note: Variables that are read on import].
 
 
 def _run_on_any_server(
-    request: Request, modules: dict[str, None], on_progress: Callable[[str], None]
+    request: Request,
+    modules: dict[str, None],
+    variables: Variables,
+    on_progress: Callable[[str], None],
 ) -> Answer:
     """Tries again after each import that touches the driver, and once after a server's crash."""
     has_died = False
     while True:
         excluded = len(_never_warm)
         try:
-            return _ready_server(modules).run(request, on_progress)
+            return _ready_server(modules, variables).run(request, on_progress)
         except _ServerGone:
             if has_died and len(_never_warm) == excluded:
                 raise
@@ -189,8 +193,8 @@ def _subpackage(module: str) -> str:
     return ".".join(module.split(".")[:2])
 
 
-def _environment() -> dict[str, str]:
-    environment = {**os.environ, **_FORK_SAFETY}
+def _environment(variables: Variables | None = None) -> dict[str, str]:
+    environment = with_variables(os.environ, variables or {}) | FORK_SAFETY
     if sys.platform == "darwin":
         # With no proxy variable, HTTP clients ask the system's settings, which crashes a fork.
         proxies = urllib.request.getproxies() or {"no": "*"}
@@ -199,21 +203,25 @@ def _environment() -> dict[str, str]:
     return environment
 
 
-def _ready_server(modules: dict[str, None]) -> _Server:
-    global _server
-    if _server is not None and not _server.is_usable():
-        stop_server()
-    _server = _server or _Server()
-    _server.wanted.update(modules)
-    return _server
+def _ready_server(modules: dict[str, None], variables: Variables) -> _Server:
+    key = bool(variables)
+    if key in _servers and not _servers[key].is_usable(variables):
+        _stop(_servers.pop(key))
+    if key not in _servers:
+        _servers[key] = _Server(variables)
+    _servers[key].wanted.update(modules)
+    return _servers[key]
 
 
 @atexit.register
 def stop_server() -> None:
-    global _server
-    server, _server = _server, None
-    # A fork of the caller inherits this variable, and must leave its parent's server alone.
-    if server is not None and server.owner == os.getpid():
+    while _servers:
+        _stop(_servers.popitem()[1])
+
+
+def _stop(server: _Server) -> None:
+    # A fork of the caller inherits the handle, and must leave its parent's server alone.
+    if server.owner == os.getpid():
         server.stop()
         server.log.close()
 

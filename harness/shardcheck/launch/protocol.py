@@ -31,6 +31,7 @@ class Request:
     environment: dict[str, str]
     directory: str
     path: list[str]
+    replaced_variables: dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class CurrentJob:
     tell: Callable[[str], None] = lambda text: None
     imported: dict[str, None] = field(default_factory=dict)
     """The library modules that the job's ranks had to import for themselves."""
+    replaced_variables: dict[str, str | None] = field(default_factory=dict)
+    """The caller's values of the variables that were set for the script's imports."""
 
 
 current_job = CurrentJob()

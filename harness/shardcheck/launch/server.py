@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shardcheck.launch.forking import driver_may_be_initialised, start_spare
+from shardcheck.launch.import_variables import note_reads_on_import
 from shardcheck.launch.isolation import answer
 from shardcheck.launch.processes import adopt_orphans, end_descendants, end_job, exit_now
 from shardcheck.launch.protocol import Request, TouchedDriver, current_job
@@ -36,6 +37,7 @@ def serve(descriptor: int) -> NoReturn:
     control = Connection(os.dup(descriptor))
     caller = os.getppid()
     adopt_orphans()
+    note_reads_on_import()
     # A runner that cancels a job signals every process. The server cleans up before it goes.
     signal.signal(signal.SIGTERM, lambda *_: _asked_to_stop.set())
     with contextlib.suppress(EOFError, OSError):
@@ -105,6 +107,7 @@ def _answer(channel: Connection, scratch: Path) -> NoReturn:
 def _execute(request: Request) -> object:
     os.environ.clear()
     os.environ.update(request.environment)
+    current_job.replaced_variables = request.replaced_variables
     os.chdir(request.directory)
     sys.path[:] = request.path
     importlib.invalidate_caches()

@@ -61,9 +61,11 @@ def the_rarer_patches():
     from shardcheck.hf.config.reading import read_config
     from shardcheck.hf.config.training import wrap_exactly
     from shardcheck.launch import on_gpu
+    from shardcheck.launch.placement import Placement
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
     from shardcheck.programs.script.config import _note_trainer_overrides
+    from shardcheck.programs.script.early_variables import _Watcher
     from shardcheck.programs.script.processes import note_spawned_children
 
     _note_trainer_overrides(read_config(CONFIGS / "fsdp2.yaml"), print)
@@ -72,6 +74,9 @@ def the_rarer_patches():
     _reduce_scatter_as_asked()
     pretrained.weigh_before_loading(print)
     add_units(())
+    watcher = _Watcher(SimpleNamespace(index=0, placement=Placement("gloo", 1)), print)
+    watcher._preloaded.clear()  # So that no import ends this job.
+    watcher._await_import("HF_HOME", None)
     _given("torchrun", [])
     compute_in(torch.bfloat16)
     wrap_gpu_indices(1, ranks=2)

@@ -13,6 +13,7 @@ from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
 from shardcheck.patching import Function, patched
 from shardcheck.programs.program import pretend_gpu
+from shardcheck.programs.script.early_variables import watch_variables
 from shardcheck.programs.script.environment import enter_environment
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.protect import protect_files
@@ -80,6 +81,7 @@ class ScriptProgram:
         spawn_in_place(share_files, become_child, rank.end)
         _crash_with_the_training_thread(recorder)
         launch_in_place(self.command.launch, rank, note, share_files, initial_rng_state.restore)
+        watch_variables(rank, note)
         with size_limit:
             run_as_main(self.command)
         # Like the interpreter, wait for the threads that are no daemons: one may hold the loop.

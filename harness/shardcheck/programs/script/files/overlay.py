@@ -37,7 +37,7 @@ class Overlay:
 
     def use_layer(self, folder: Path) -> None:
         """From now on, see and add to the changes that are kept in `folder`."""
-        self.view, self._folder = View(folder), str(folder)
+        self.view, self.folder = View(folder), str(folder)
 
     def open(self, path: AnyPath, flags: int, mode: int = 0o777, dir_fd: int | None = None) -> int:
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
@@ -99,7 +99,7 @@ class Overlay:
     def link(self, source: Node, path: AnyPath, dir_fd: int | None) -> None:
         with self.creating(path, dir_fd) as target:
             # A write to a hard link would change the real file, so link to a copy of that file.
-            is_real = self._changes_for_real(source) and not is_under(target, self._folder)
+            is_real = self._changes_for_real(source) and not is_under(target, self.folder)
             posix.link(source.path if is_real else self._copy_up(source, keep=True), target)
 
     def remove(self, path: AnyPath, dir_fd: int | None, folder: bool) -> None:
@@ -181,7 +181,7 @@ class Overlay:
 
     def _copy_file(self, node: Node, keep: bool) -> None:
         # Readers take no lock, so the copy is made under another name and renamed atomically.
-        partial = f"{self._folder}/partial"
+        partial = f"{self.folder}/partial"
         with open(partial, "wb", opener=posix.open) as copy:
             if keep:
                 with open(node.path, "rb", opener=posix.open) as real:
@@ -207,7 +207,7 @@ class Overlay:
         if getattr(self._thread, "holds_lock", False):
             yield
             return
-        lock = posix.open(self._folder, os.O_RDONLY)
+        lock = posix.open(self.folder, os.O_RDONLY)
         self._thread.holds_lock = True
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,8 +1,8 @@
 """Protects the user's files from the script that this process is about to run.
 
-Python's file functions go through an overlay (`redirect.py`). Native code cannot see the overlay:
-`integrations` converts the paths that known libraries are given, and Landlock has the kernel refuse
-any other write.
+Python's file functions go through an overlay (`redirect.py`), and so do the shell's common tools
+(`children.py`). Native code cannot see the overlay: `integrations` converts the paths that known
+libraries are given, and Landlock has the kernel refuse any other write.
 """
 
 import copy
@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from shardcheck.data.libraries import LIBRARIES
+from shardcheck.launch.protocol import current_job
 from shardcheck.patching import Function, converting, patch
-from shardcheck.patching.user_code import is_called_from
 from shardcheck.programs.script.files import landlock
+from shardcheck.programs.script.files.caches import Caches
+from shardcheck.programs.script.files.children import redirect_children
 from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.redirect import redirect_files
-from shardcheck.programs.script.files.view import Node, is_under
+from shardcheck.programs.script.files.view import is_under
 
 _DEVICES = ("/dev", "/proc")
 
@@ -31,7 +33,7 @@ def protect_files(layer: Path, own: Path) -> Overlay:
 
     This cannot be undone in this process.
     """
-    caches = Caches()
+    caches = Caches(_cache_folders())
     temporary = layer / "t"  # Short and not resolved, as a Unix socket's path has a small limit.
     own, layer = own.resolve(), layer.resolve()
     overlay = Overlay(layer, own, caches.shares)
@@ -45,7 +47,31 @@ def protect_files(layer: Path, own: Path) -> Overlay:
         landlock.allow_writes_only_under([str(own), *caches.folders, *_DEVICES])
     redirect_files(overlay)
     _redirect_dynamic_loader(overlay)
+    redirect_children(overlay, own, caches)
     return overlay
+
+
+def _cache_folders() -> list[str]:
+    """The libraries' download caches, which this also creates."""
+    found = []
+    for library in LIBRARIES.values():
+        with suppress(ImportError):  # The library is not installed.
+            found += library.cache_folders()
+    # A cache that the script chooses, as with HF_HOME, is a folder like any other.
+    chosen = [_resolved(path) for path in map(os.getenv, current_job.replaced_variables) if path]
+    folders = []
+    for folder in map(_resolved, found):
+        # A "cache" that holds the user's project is not safe to write in.
+        holds_project = is_under(_resolved("."), folder)
+        if not (holds_project or any(is_under(folder, path) for path in chosen)):
+            folders.append(folder)
+            with suppress(OSError):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+    return folders
+
+
+def _resolved(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _keep_temporary_files_in(folder: Path) -> None:
@@ -81,40 +107,3 @@ def _redirect_dynamic_loader(overlay: Overlay) -> None:
 
     patch(ExtensionFileLoader, "create_module", create_module)
     patch(ctypes.CDLL, "__init__", converting(1, "name", locate))
-
-
-_MODEL_FILES = frozenset({"blobs", "snapshots"})
-"""The folders of the Hugging Face cache that hold a model's files."""
-
-
-class Caches:
-    """Decides which changes bypass the overlay, so that a download need not be repeated."""
-
-    def __init__(self) -> None:
-        # A "cache" that holds the user's project is not safe to write in.
-        project = os.path.realpath(Path.cwd())
-        folders = []
-        for library in LIBRARIES.values():
-            with suppress(ImportError):  # The library is not installed.
-                folders += library.cache_folders()
-        folders = [os.path.realpath(Path(folder).expanduser()) for folder in folders]
-        self.folders = [folder for folder in folders if not is_under(project, folder)]
-        for folder in self.folders:
-            with suppress(OSError):
-                Path(folder).mkdir(parents=True, exist_ok=True)
-
-    def shares(self, node: Node) -> bool:
-        """Whether to change `node` for real.
-
-        Any code may add a new file to a cache. Only the library that manages the cache may change
-        an existing file, or add to a model's files.
-        """
-        for folder in self.folders:
-            if is_under(node.path, folder):
-                is_model = _MODEL_FILES.intersection(node.path[len(folder) :].split("/"))
-                return not (node.mode or is_model) or _is_called_by_cache_library()
-        return False
-
-
-def _is_called_by_cache_library() -> bool:
-    return any(is_called_from(*library.cache_keepers) for library in LIBRARIES.values())
