@@ -7,6 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from fixtures.versions import needs
 from shardcheck import BadInput
 from shardcheck.hf import model_scenario
 from shardcheck.hf.shrink.config import shrink_config
@@ -51,6 +52,7 @@ def test_each_kind_of_module_survives(model):
     assert sum(parameter.numel() for parameter in tiny.parameters()) < 300_000
 
 
+@needs("transformers>=4.57")
 def test_a_rare_kind_of_layer_is_kept():
     kinds = ["sliding_attention"] * 25 + ["full_attention"]
     tiny = shrink_config(AutoConfig.for_model("gemma3_text", layer_types=kinds))

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 from huggingface_hub import constants
 
+from fixtures.versions import needs
 from shardcheck import BadInput
 from shardcheck.hf import hub, source
 from shardcheck.hf.source import load_config
@@ -80,7 +81,7 @@ def test_a_hub_id_costs_only_its_config(server):
         ("gated", "is gated.*\n.*hf auth login"),
         ("unknown", "no such model"),
         ("adapter", "has no config.json"),
-        ("broken", "could not be reached.*HTTP 503"),
+        pytest.param("broken", "could not be reached.*HTTP 503", marks=needs("huggingface_hub>=1")),
     ],
 )
 def test_a_refusal_is_explained(name, message):
@@ -134,7 +135,11 @@ def test_a_folder_or_its_file(tmp_path, encoding):
         ("{", "cannot be read as JSON"),
         ("[]", "names no `model_type`"),
         ('{"model_type": "lama"}', "unless you meant llama"),
-        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        pytest.param(
+            '{"model_type": "llama", "hidden_size": "wide"}',
+            "hidden_size",
+            marks=needs("transformers>=5.17"),
+        ),
         ('{"model_type": "llama", "num_hidden_layers": 1000000000}', "layers"),
     ],
 )
@@ -157,6 +162,7 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     assert not ran.exists()
 
 
+@needs("transformers>=4.57")
 def test_an_override_reaches_what_derives_from_it():
     assert len(load_config("qwen2", num_hidden_layers=28).layer_types) == 28
     assert load_config("gpt2", hidden_size=96).n_embd == 96

@@ -64,6 +64,8 @@ def for_training(config: PretrainedConfig, task: str) -> PretrainedConfig:
     for part in configs_in(config):
         if hasattr(part, "use_cache"):
             part.use_cache = False
+        if hasattr(part, "use_mamba_kernels"):  # transformers 4 raises if they are missing.
+            part.use_mamba_kernels = False
         part.return_dict = True
         drop_foreign_kernels(part)
         vars(part).pop("quantization_config", None)

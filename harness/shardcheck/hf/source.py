@@ -32,7 +32,9 @@ _INDEXER = {
 def _sections(*sizes: int, **others: float) -> dict[str, Any]:
     """M-RoPE's frequencies for time, height and width, which these models default in their code."""
     rope = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": list(sizes)}
-    return {"text_config": {"rope_parameters": rope | others}}
+    if hasattr(PretrainedConfig, "rope_scaling"):  # From transformers 5, a name for all of these.
+        return {"text_config": {"rope_parameters": rope | others}}
+    return {"text_config": {"rope_scaling": rope, **others}}
 
 
 MISSING_DEFAULTS: dict[str, dict[str, Any]] = {

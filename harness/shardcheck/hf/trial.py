@@ -64,7 +64,8 @@ def _with_placeholders(model: Any, batches: Batches) -> Batches:
         return batches
     owner = next(module for module in model.modules() if hasattr(module, "get_image_features"))
     output = owner.get_image_features(**batches.images(torch.Generator()))
-    vectors = sum(part.numel() // part.shape[-1] for part in output.pooler_output)
+    embeddings = getattr(output, "pooler_output", output)  # transformers 4 returns them bare.
+    vectors = sum(part.numel() // part.shape[-1] for part in embeddings)
     return replace(batches, placeholders=vectors // batches.size)
 
 
