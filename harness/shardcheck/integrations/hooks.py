@@ -48,6 +48,8 @@ class ScriptRank:
     """Converts a path to one at which native code may write a whole new file."""
     joining_group: Function
     """A wrapper for a function that initialises the default process group if there is none."""
+    note: Callable[[str], None]
+    """Adds a line to the notes of the report."""
 
 
 class FakeCuda(Protocol):

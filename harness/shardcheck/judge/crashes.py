@@ -11,8 +11,8 @@ _FRAME = re.compile(r'^ *File "(.*)", line \d+(?:, in (.*))?', re.MULTILINE)
 _SHARDING_CODE = re.compile(r"torch/distributed/(fsdp|tensor)/")
 _GPU_CODE = re.compile(r"/torch/cuda/|-packages/(triton|flash_attn|apex|xformers)/")
 _LACKS_GPU = re.compile(
-    r"^NeedsGpu|not compiled with CUDA|NVIDIA driver|No CUDA GPUs|from the '(CPU|CUDA)' backend"
-    r"|dummy base class|libcuda|torch\._C' has no attribute '_cuda"
+    r"^NeedsGpu|not compiled with CUDA|(NVIDIA|CUDA) driver|No CUDA GPUs"
+    r"|from the '(CPU|CUDA)' backend|dummy base class|libcuda|torch\._C' has no attribute '_cuda"
 )
 _SPEAKS_OF_DEVICES = re.compile(
     r"(?<![\w/])(cuda|nvidia|nccl|gpus?|triton)\b|(implemented|supported) (for|on) ('|CPU)"

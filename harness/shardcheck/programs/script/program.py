@@ -108,7 +108,9 @@ def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Functi
     group.hide_until_joined()
     reading = _on_paths(lambda path: overlay.view.find(path).source)
     editing, saving = _on_paths(overlay.for_editing), _on_paths(overlay.for_saving)
-    in_script.apply(ScriptRank(has_gpu, group.has_nccl, reading, editing, saving, group.joining))
+    in_script.apply(
+        ScriptRank(has_gpu, group.has_nccl, reading, editing, saving, group.joining, note)
+    )
     if has_gpu:
         note_spawned_children(note)
     else:
