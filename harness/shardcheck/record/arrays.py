@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardcheck.data.trace import Sample
+from shardcheck.parallel.parameters import LocalParameter
 
 Array = NDArray[Any]
 Item = TypeVar("Item")
 
 _SAMPLED_ELEMENTS = 16
 _BUCKET_ELEMENTS = 1 << 23
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -29,6 +31,28 @@ def as_array(tensor: Tensor) -> Array:
     # Without `.cpu()`, `numpy(force=True)` would hold the GIL while it waits for the GPU, which
     # stops the thread that sends heartbeats to the watchdog.
     return tensor.contiguous().cpu().numpy(force=True)
+
+
+def is_packed(parameter: LocalParameter) -> bool:
+    """Whether the parameter holds quantised bytes, whatever its dtype says.
+
+    FSDP replaces the tensor and drops its attributes. So a layer that is to work under FSDP keeps
+    the state of its quantisation itself, as those of bitsandbytes do.
+    """
+    module, name = parameter.slots[0]
+    return name == "weight" and "quant_state" in vars(module)
+
+
+def comparable(parameter: LocalParameter, tensor: Tensor | None = None) -> Tensor:
+    """A view of the parameter's weight, or of `tensor` in its place, that can be compared.
+
+    QLoRA stores packed bytes in a float tensor, where many of them would read as NaN. They are
+    viewed as integers.
+    """
+    tensor = parameter.weight() if tensor is None else tensor
+    if is_packed(parameter) and tensor.is_floating_point():
+        return tensor.detach().view(_INTEGERS[tensor.itemsize])
+    return tensor
 
 
 def assign(tensor: Tensor, values: Array) -> None:

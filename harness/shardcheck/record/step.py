@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardcheck.data.trace import Sample, Step
 from shardcheck.parallel.parameters import LocalParameter, local_part
-from shardcheck.record.arrays import Array, as_array, digest, norm, sample
+from shardcheck.record.arrays import Array, as_array, comparable, digest, norm, sample
 from shardcheck.record.autograd import constant_factors
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.trees import tensors_in
@@ -39,14 +39,14 @@ class Snapshot:
 
     def copy_weights(self, inventory: Inventory, names: Collection[str]) -> Samples:
         for name in names:
-            self._weights[name] = as_array(inventory.parameters[name].weight()).copy()
+            self._weights[name] = as_array(comparable(inventory.parameters[name])).copy()
         return {name: sample(self._weights[name], self._regions[name]) for name in names}
 
     def distances(self, inventory: Inventory) -> dict[str, float]:
         """How far each local shard has moved since it was copied."""
         with np.errstate(all="ignore"):
             return {
-                name: _distance(as_array(parameter.weight()), self._weights[name])
+                name: _distance(as_array(comparable(parameter)), self._weights[name])
                 for name, parameter in inventory.parameters.items()
             }
 

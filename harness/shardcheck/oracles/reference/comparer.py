@@ -123,7 +123,9 @@ class Comparer:
         """
         by_type: dict[torch.dtype, list[str]] = {}
         for name, target in targets.items():
-            by_type.setdefault(torch.promote_types(target.dtype, torch.float32), []).append(name)
+            is_integer = not (target.is_floating_point() or target.is_complex())
+            exact = torch.int64 if is_integer else torch.promote_types(target.dtype, torch.float32)
+            by_type.setdefault(exact, []).append(name)
         for dtype, names in by_type.items():
             for bucket in bucketed(names, lambda name: targets[name].numel()):
                 sizes = [targets[name].numel() for name in bucket]

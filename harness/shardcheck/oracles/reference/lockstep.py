@@ -39,7 +39,7 @@ from shardcheck.launch.link import Link
 from shardcheck.oracles.reference import tolerance
 from shardcheck.oracles.reference.comparer import Comparer, Measure
 from shardcheck.oracles.reference.replicas import Replicas
-from shardcheck.record.arrays import Array, as_array, assign, digest, norm
+from shardcheck.record.arrays import Array, as_array, assign, comparable, digest, norm
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
 from shardcheck.record.probes.probe import Emit
@@ -205,7 +205,7 @@ class Follower(Oracle):
         differences = {}
         for name, measure in measures.items():
             if not measure.is_identical:
-                weight = point.inventory.parameters[name].weight()
+                weight = comparable(point.inventory.parameters[name])
                 size = norm(as_array(weight))
                 allowed = tolerance.kernel_noise(weight.dtype) * size
                 differences[name] = measure.difference(size, allowed, size)
@@ -247,7 +247,7 @@ class Follower(Oracle):
             if measure.is_identical:
                 continue
             parameter = point.inventory.parameters[name]
-            weight = parameter.weight()
+            weight = comparable(parameter)
             size = norm(as_array(weight))
             if measure.is_finite or math.isfinite(size):
                 noise = self._optimizer_noise.get(parameter.handle, 0.0)
@@ -313,7 +313,8 @@ class Follower(Oracle):
         return scales
 
     def _adopt_weights(self, shards: Shards, point: ComparisonPoint, names: Iterable[str]) -> None:
-        targets = {name: point.inventory.parameters[name].handle for name in names}
+        parameters = point.inventory.parameters
+        targets = {name: comparable(parameters[name], parameters[name].handle) for name in names}
         self._comparer.adopt(shards.values, targets)
 
 
@@ -328,5 +329,5 @@ def _adopt_buffers(inventory: Inventory, theirs: Mapping[str, Array]) -> None:
 def _value(point: ComparisonPoint, name: str) -> Array | None:
     """The weight or the gradient, whichever is compared at this point."""
     parameter = point.inventory.parameters[name]
-    tensor = parameter.weight() if point.kind in ("start", "update") else parameter.gradient()
+    tensor = comparable(parameter) if point.kind in ("start", "update") else parameter.gradient()
     return None if tensor is None else as_array(tensor)

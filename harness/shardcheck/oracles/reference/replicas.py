@@ -21,7 +21,7 @@ from shardcheck.oracles.reference.dtensor_facade import DTensorFacade
 from shardcheck.oracles.reference.hollow import HollowUnit, hollow_out_fsdp
 from shardcheck.parallel import current_topology
 from shardcheck.parallel.parameters import LocalParameter, Slot, put_in
-from shardcheck.record.arrays import as_array, bucketed, norm
+from shardcheck.record.arrays import as_array, bucketed, is_packed, norm
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import Oracle
 
@@ -72,7 +72,9 @@ class Replica:
 
     def _dtype_or_own(self, name: str | None) -> torch.dtype:
         own = self.master.dtype
-        return getattr(torch, name) if name and own.is_floating_point else own
+        # FSDP casts packed bytes as if they were numbers, which destroys them.
+        holds_numbers = own.is_floating_point and not is_packed(self.parameter)
+        return getattr(torch, name) if name and holds_numbers else own
 
     def unshard(self) -> None:
         """Puts the copy into the module, where FSDP would put the unsharded parameter."""

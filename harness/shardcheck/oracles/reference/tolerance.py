@@ -18,7 +18,7 @@ _KERNEL = 128 * _FP32
 
 def kernel_noise(dtype: torch.dtype) -> float:
     """A kernel's relative error. A 16-bit kernel's final rounding outweighs its fp32 sums."""
-    return max(epsilon(dtype), _KERNEL)
+    return max(epsilon(dtype), _KERNEL) if epsilon(dtype) else 0.0
 
 
 @dataclass(frozen=True)

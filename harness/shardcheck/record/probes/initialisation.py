@@ -12,9 +12,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.data.facts import ShardedLate, Unfilled, Untied
 from shardcheck.data.finding import Location
-from shardcheck.parallel.parameters import Slot, buffers_of, local_part, slots_under, tensor_in
+from shardcheck.parallel.parameters import (
+    LocalParameter,
+    Slot,
+    buffers_of,
+    local_part,
+    slots_under,
+    tensor_in,
+)
 from shardcheck.patching.user_code import current_user_line
+from shardcheck.record.arrays import is_packed
 from shardcheck.record.probes.probe import Probe
+
+_FEWEST_PACKED = 8
 
 
 class UnfilledProbe(Probe):
@@ -35,8 +45,7 @@ class UnfilledProbe(Probe):
             self._emptied[slot] = weakref.ref(buffer), buffer._version
 
     def start(self) -> None:
-        parameters = self.inventory.parameters
-        names = [name for name, parameter in parameters.items() if _has_filler(parameter.weight())]
+        names = [name for name, each in self.inventory.parameters.items() if _is_empty(each)]
         for slot in self._emptied:
             if slot[0] in self.inventory.paths and self._is_unfilled(slot):
                 names.append(self.inventory.name_of(slot))
@@ -54,6 +63,14 @@ class UnfilledProbe(Probe):
         # A correct mask may be all True as well, so also ask whether anything wrote to it.
         emptied, version = self._emptied[slot]
         return buffer._version == version and bool(buffer.all()) and emptied() is buffer
+
+
+def _is_empty(parameter: LocalParameter) -> bool:
+    weight = parameter.weight()
+    if is_packed(parameter) and weight.is_floating_point():
+        # Packed bytes may read as NaN here and there, but not throughout.
+        return weight.numel() >= _FEWEST_PACKED and bool(weight.isnan().all())
+    return _has_filler(weight)
 
 
 def _has_filler(tensor: Tensor) -> bool:
