@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.scripts import FOLDER, check
+from shardcheck import BadInput
 
 slow = pytest.mark.slow
 
@@ -32,6 +33,28 @@ def test_a_transformers_config_that_the_script_writes_is_shrunk():
     assert report.ok, str(report)
     assert report.output.count("32 3 2\n") == 2
     assert any("hidden_size=32 (was 4096)" in note for note in report.notes)
+
+
+def block(width):
+    return 8 * width**2 + 5 * width
+
+
+def test_a_model_that_the_rules_miss_is_refused_with_its_whole_size_and_its_settings():
+    with pytest.raises(BadInput) as refusal:
+        check("from_config.py", "unknown_names", shrink=True)
+
+    assert f"it has {80 * (block(8192) + 2 * 8192):,} parameters" in refusal.value.cause
+    assert "--shrink-set NAME=VALUE. It was given d=8192, repeats=80" in refusal.value.fix
+
+
+@slow
+@pytest.mark.parametrize(
+    ("set_up", "size"),
+    [("in_a_loop", 104 << 36), ("on_meta", 50 * (block(1 << 16) + 4096) + 29 * ((2 << 16) + 1))],
+)
+def test_the_whole_size_is_given_however_the_model_is_built(set_up, size):
+    with pytest.raises(BadInput, match=rf"it has {size:,} parameters.*\nFix: add --shrink"):
+        check("from_config.py", set_up)
 
 
 def test_a_malformed_override_is_refused(cli):

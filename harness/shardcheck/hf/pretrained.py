@@ -1,6 +1,7 @@
 """Monkey-patches `from_pretrained`: to size a model before it loads, or to load a tiny one."""
 
 import copy
+import functools
 import inspect
 import json
 from collections.abc import Callable
@@ -9,21 +10,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers import AutoConfig, BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
 from shardcheck.errors import BadInput
+from shardcheck.hf.quantisation import QUANTISED, quantising
 from shardcheck.hf.shrink.config import configs_in, shrink_config
 from shardcheck.patching import Function, converting, patch
 from shardcheck.shrink.overrides import Overrides
 from shardcheck.shrink.rules import ConfigDict
-from shardcheck.shrink.shrinker import Shrinker
+from shardcheck.shrink.shrinker import Shrinker, as_from_a_checkpoint
 
 _TINY = "shrunk_by_shardcheck"
 """The attribute that marks a tiny config. `save_pretrained` keeps it, so it marks checkpoints."""
-_SEED = 0
-_QUANTISED = "quantization_config"
 _LOADER_ONLY = frozenset(
-    {"config", "distributed_config", "dtype", "state_dict", "torch_dtype", _QUANTISED}
+    {"config", "distributed_config", "dtype", "state_dict", "torch_dtype", QUANTISED}
 )
 """Arguments of a model's `from_pretrained` that are not passed on to its config."""
 
@@ -64,6 +64,7 @@ def shrink_pretrained(shrinker: Shrinker) -> None:
             except BadInput as error:
                 fix = "correct a size with --shrink-set NAME=VALUE, or use a small model."
                 shrinker.refuse(BadInput(error.cause, fix))
+            shrinker.widths |= _output_widths(config, shrunk[key])
             shrinker.shrunk(config.name_or_path or type(config).__name__)
         after = vars(shrunk[key])
         real_sizes[config.name_or_path, type(config)] = {
@@ -84,18 +85,17 @@ def shrink_pretrained(shrinker: Shrinker) -> None:
         with shrinker.paused():
             if name is None or _is_tiny_checkpoint(name):
                 return load(cls, name, *rest, **kwargs)
-            config = tiny(_config_of(cls, name, kwargs))
-            if kwargs.pop(_QUANTISED, None):
-                shrinker.note("--shrink left the model unquantised.")
+            config = copy.copy(tiny(_config_of(cls, name, kwargs)))
+            given = kwargs.pop(QUANTISED, None)
+            wanted = vars(config).pop(QUANTISED, None) or given
+            kwargs |= quantising(wanted, BitsAndBytesConfig, shrinker.note)
             loaded = _load_random(load, cls, config, rest, kwargs)
         full = copy.copy(config)
         vars(full).update(both_sizes(config)[0])
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        shrinker.full_sizes[model] = lambda: _build(cls, full, rest, kwargs)
         model.name_or_path = model.config.name_or_path = str(name)
-        size = sum(parameter.numel() for parameter in model.parameters())
-        stand_in = f"a random {type(model).__name__} of {size:,} parameters"
-        shrinker.note(f"--shrink replaced {name} with {stand_in}.")
+        build = functools.partial(_build, cls, full, rest, kwargs)
+        shrinker.replaced(str(name), model, model.num_parameters(), build)
         return loaded
 
     shrinker.config_classes[PretrainedConfig] = both_sizes
@@ -118,13 +118,24 @@ def replace_flash_attention(note: Callable[[str], None]) -> None:
 def _shrink(config: PretrainedConfig, overrides: Overrides) -> PretrainedConfig:
     attention, config = config._attn_implementation, copy.deepcopy(config)
     config._attn_implementation = None
-    vars(config).pop(_QUANTISED, None)
+    quantisation = vars(config).pop(QUANTISED, None)
     with torch.random.fork_rng(devices=[]):
         tiny = shrink_config(config, keep_inputs=True, overrides=overrides)
     tiny._attn_implementation, tiny.name_or_path = attention, config.name_or_path
+    if quantisation:
+        tiny.quantization_config = quantisation
     for part in configs_in(tiny):
         setattr(part, _TINY, True)
     return tiny
+
+
+def _output_widths(full: PretrainedConfig, tiny: PretrainedConfig) -> dict[int, int]:
+    widths = {}
+    for before, after in zip(configs_in(full), configs_in(tiny), strict=False):
+        for name in ("hidden_size", "projection_dim"):
+            if type(width := getattr(before, name, None)) is int:
+                widths[width] = getattr(after, name, width)
+    return widths
 
 
 def _load_random(
@@ -134,9 +145,7 @@ def _load_random(
 
     The loader still sets eval mode, the dtype and the ties, and decides which ranks get weights.
     """
-    # As with a checkpoint, all ranks get the same weights, and the RNG state does not advance.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        torch.default_generator.manual_seed(_SEED)
+    with as_from_a_checkpoint():
         weights = _build(cls, config, args, kwargs).state_dict()
     kept = {key: value for key, value in kwargs.items() if not _is_config_key(key, config)}
     kept |= {"config": config, "state_dict": weights, "adapter_kwargs": None}

@@ -37,17 +37,18 @@ def shrink_constructors(shrinker: Shrinker) -> None:
         # The plain arguments of an inner module follow from sizes that its parent also uses.
         is_outermost = all(each is module for each in under_construction)
         changes: Changes = {}
-        call.update(shrinker.tiny_arguments(call.arguments(), is_outermost, changes))
+        call.update(shrinker.tiny_arguments(module, call.arguments(), is_outermost, changes))
         if changes:
             name = type(module).__name__
             shrinker.shrunk(name)
             shrinker.note(f"--shrink built {name} with {_listed(changes)}.")
-        if changes or any(map(shrinker.has_edited, call.arguments().values())):
+        is_tiny = changes or any(map(shrinker.has_edited, call.arguments().values()))
+        if is_tiny or isinstance(module, tuple(shrinker.module_classes)):
             with shrinker.paused():
                 init(module, *call.args, **call.kwargs)
-            shrinker.full_sizes[module] = functools.partial(
-                _build, type(module), init, args, kwargs
-            )
+            if is_tiny:
+                build = functools.partial(_build, type(module), init, args, kwargs)
+                shrinker.full_sizes[module] = build
             return
         under_construction.append(module)
         try:

@@ -16,7 +16,9 @@ LAYER_DROP = 0.25
 # at the start and at the end of the stack.
 COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 ANY_COUNT = r"(.*_)?(n|num)_(.*_)?layers?(_per_stack)?|n?layers|(n|num)_blocks|.*coder_layers|depth"
-INDEX_LISTS = r".*_(layer_ids|idxs|indexes|indices)|(moe|mlp_only|cross_attention|index)_layers"
+INDEX_LISTS = (
+    r".*_(layer_ids|idxs|indexes|indices)|(moe|mlp_only|cross_attention|index|vace)_layers"
+)
 LEADING_COUNTS = (
     "first_k_dense_replace",
     "n_dense_layers",

@@ -35,10 +35,13 @@ class Overrides:
         self._values = {name: values[name] for name in sorted(values, key=len)}
         self._matched: set[str] = set()
         self._seen: set[str] = set()
+        self.numbers: dict[str, int] = {}
+        """The settings so far that may be sizes, with the values that they had."""
 
     def within(self, path: str, settings: ConfigDict) -> ConfigDict:
         """The values for the config that has these `settings`, and is held at `path`."""
         self._seen.update(settings)
+        self.numbers |= {name: n for name, n in settings.items() if type(n) is int and n > 2}
         found = {}
         for dotted, value in self._values.items():
             name = dotted.rpartition(".")[2]

@@ -19,6 +19,16 @@ Changes = dict[str, tuple[object, object]]
 """The old and the new value of each setting that was changed."""
 
 _DEEPEST_CONFIG = 4
+_MOST_ADVISED = 12
+_SEED = 0
+
+
+@contextmanager
+def as_from_a_checkpoint() -> Iterator[None]:
+    """All ranks draw the same weights, on the CPU, and the RNG state does not advance."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(_SEED)
+        yield
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,10 @@ class Shrinker:
         self.note, self.refuse, self._emit = note, refuse, emit
         self.config_classes: dict[type, Callable[[Any], tuple[ConfigDict, ConfigDict]]] = {}
         """For a library with rules of its own: a config's attributes at full size, and tiny."""
+        self.module_classes: dict[type, Callable[[ConfigDict], ConfigDict]] = {}
+        """The same for a library whose modules take plain arguments: gives the tiny ones."""
+        self.widths: dict[int, int] = {}
+        """The tiny width of each text encoder so far, by its real one."""
         self.full_sizes: WeakKeyDictionary[nn.Module, Callable[[], nn.Module]] = WeakKeyDictionary()
         """For each tiny model, a function that builds the real one."""
         self.is_paused = False
@@ -52,9 +66,9 @@ class Shrinker:
         self._has_shrunk = False
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
         """Meanwhile, constructors get their arguments unchanged."""
-        was_paused, self.is_paused = self.is_paused, True
+        was_paused, self.is_paused = self.is_paused, is_paused
         try:
             yield
         finally:
@@ -63,6 +77,25 @@ class Shrinker:
     def shrunk(self, what: str) -> None:
         self._has_shrunk = True
         self._emit(Shrunk(what))
+
+    def replaced(self, name: str, model: nn.Module, size: int, build: Callable[[], Any]) -> None:
+        """`model` is random, and stands for the pretrained one that `build` gives the shape of."""
+        self.full_sizes[model] = build
+        stand_in = f"a random {type(model).__name__} of {size:,} parameters"
+        self.note(f"--shrink replaced {name} with {stand_in}.")
+
+    def advice(self) -> str:
+        """What to do about a model that is still too large."""
+        numbers = [f"{name}={value}" for name, value in self.overrides.numbers.items()]
+        if not numbers:
+            return "write smaller sizes into the script: it passes none that --shrink could change."
+        return " ".join(
+            [
+                "make the model smaller with --shrink-set NAME=VALUE.",
+                f"It was given {', '.join(numbers[:_MOST_ADVISED])}.",
+                *self.overrides.unmatched(),
+            ]
+        )
 
     def note_what_was_missed(self) -> None:
         for sentence in self.overrides.unmatched():
@@ -84,11 +117,27 @@ class Shrinker:
             for edit in self._edits.values():
                 edit.update(edit.config, edit.after)
 
-    def tiny_arguments(self, arguments: ConfigDict, as_config: bool, log: Changes) -> ConfigDict:
+    def tiny_arguments(
+        self, module: nn.Module, arguments: ConfigDict, as_config: bool, log: Changes
+    ) -> ConfigDict:
         """The arguments to replace. With `as_config`, they also count as a config themselves."""
+        for module_class, rules in self.module_classes.items():
+            if isinstance(module, module_class):
+                return self._changed(arguments, rules(arguments), (), log)
         if as_config:
             return self._tiny_settings(arguments, (), 0, log)
         return self._tiny_parts(arguments, (), 0, log)
+
+    def _changed(
+        self, settings: ConfigDict, tiny: ConfigDict, path: tuple[str, ...], log: Changes
+    ) -> ConfigDict:
+        """Those of the `tiny` settings and the overrides that differ from `settings`."""
+        changed = {}
+        for name, value in (tiny | self.overrides.within(".".join(path), settings)).items():
+            if value is not settings[name] and value != settings[name]:
+                changed[name] = value
+                log[".".join((*path[1:], name))] = settings[name], value
+        return changed
 
     def _tiny_settings(
         self, settings: ConfigDict, path: tuple[str, ...], width: int, log: Changes
@@ -97,10 +146,7 @@ class Shrinker:
         if configs.is_large_architecture(settings):
             width = sizes.model_width(settings)
         tiny = configs.tiny_sizes(settings, width) if width else {}
-        tiny |= self.overrides.within(".".join(path), settings)
-        tiny = {name: value for name, value in tiny.items() if value != settings[name]}
-        for name, value in tiny.items():
-            log[".".join((*path[1:], name))] = settings[name], value
+        tiny = self._changed(settings, tiny, path, log)
         return self._tiny_parts(settings, path, width, log) | tiny
 
     def _tiny_parts(

@@ -38,7 +38,7 @@ class ScenarioProgram:
 
     def _build(self, recorder: Recorder, generator: torch.Generator | None = None) -> Loop:
         fix = "build a tiny model of the same shape; `shardcheck memory` takes one at full size."
-        guard_new_models(SizeLimit(recorder.rank, fix))
+        guard_new_models(SizeLimit(recorder.rank, lambda: fix))
         if not recorder.rank.placement.gpus:
             place = DeviceMap(device(), functools.cache(recorder.note))
             pretend_gpu(recorder.rank, place)
