@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from fixtures.models import Decoder
 from fixtures.sharding import Kit
+from fixtures.versions import needs
 from shardcheck import BadInput, verify
 from shardcheck.launch import client
 
@@ -63,6 +64,7 @@ def test_a_module_that_is_edited_between_two_runs_is_read_again(monkeypatch, tmp
     assert [verdict_with(1), verdict_with(0)] == ["pass", "fail"]
 
 
+@needs("psutil>=6")
 def test_nothing_listens_beyond_loopback_and_the_scratch_folder_is_private():
     def look():
         dist.barrier()

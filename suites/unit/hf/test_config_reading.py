@@ -148,7 +148,9 @@ def test_a_key_that_another_one_pins_still_counts(tmp_path):
         ("fsdp1.yaml", "type: FSDP", "type: fsdp", 1, "did you mean FSDP?"),
         ("fsdp1.yaml", "num_machines", "num_machine", 3, "did you mean num_machines?"),
         ("fsdp1.yaml", "processes: 2", "processes: 0", 4, "at least 1"),
-        ("fsdp1.yaml", "version: 1", "version: 3", 6, "1 or 2"),
+        pytest.param(
+            "fsdp1.yaml", "version: 1", "version: 3", 6, "1 or 2", marks=needs(FSDP2_IN_ACCELERATE)
+        ),
         ("fsdp1.yaml", "use_orig_params: true", "sync_module_states: false", 11, "to true"),
         ("fsdp2.yaml", "forward: true", "forward: FULL_SHARD", 7, "true or false"),
         ("fsdp2-hybrid.yaml", "tp_size: 2", "tp_size: 4", 3, "does not match num_processes"),
