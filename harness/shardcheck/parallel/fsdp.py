@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._composable_state import _get_module_state
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
@@ -174,7 +175,8 @@ class Fsdp2Unit:
 
     @property
     def settings(self) -> UnitSettings:
-        group, precision = self.core, self.core.mp_policy
+        group = self.core
+        param_dtype, reduce_dtype = self._dtypes()
         shards = getattr(group.mesh_info, "shard_mesh_size", 1)
         replicas = getattr(group.mesh_info, "replicate_mesh_size", 1)
         reshards = group.post_forward_mesh_info is not None
@@ -189,11 +191,20 @@ class Fsdp2Unit:
             strategy=strategy,
             shards=shards,
             replicas=replicas,
-            param_dtype=dtype_name(precision.param_dtype),
-            reduce_dtype=dtype_name(precision.reduce_dtype or precision.param_dtype),
+            param_dtype=dtype_name(param_dtype),
+            reduce_dtype=dtype_name(reduce_dtype),
             offload=isinstance(group.offload_policy, CPUOffloadPolicy),
             divide_factor=group.gradient_divide_factor,
         )
+
+    def _dtypes(self) -> tuple[torch.dtype | None, torch.dtype | None]:
+        """Those of computing and of reducing. None means each parameter's own."""
+        if torch.__version__ < "2.15":
+            policy = self.core.mp_policy
+            return policy.param_dtype, policy.reduce_dtype or policy.param_dtype
+        # The group no longer keeps the policy, and `param_dtype` no longer sets the reduction's.
+        state: Any = _get_module_state(self.modules[0])
+        return state._mp_policy.param_dtype, state._mp_policy.reduce_dtype
 
 
 LiveUnit = Fsdp1Unit | Fsdp2Unit
