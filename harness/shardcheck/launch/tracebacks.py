@@ -35,7 +35,7 @@ def describe_dump(dump: str) -> tuple[str, Location | None]:
 
 def _relevant_frames(stack: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """Without our frames, and of torch's only the last, where it stopped."""
-    theirs = [frame for frame in stack if not frame.filename.startswith((OUR_FOLDER, "<string>"))]
+    theirs = [frame for frame in stack if not frame.filename.startswith((OUR_FOLDER, "<"))]
     in_torch = folders_of("torch")
     kept = [frame for frame in theirs[:-1] if not frame.filename.startswith(in_torch)] + theirs[-1:]
     return [traceback.FrameSummary(each.filename, each.lineno, each.name) for each in kept]
