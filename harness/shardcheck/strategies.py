@@ -1,5 +1,6 @@
 """Hypothesis strategies, for searching the ways in which a model of your own can be wrapped."""
 
+import copy
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from shardcheck.parallel.wrapping import splitting_ties
-from shardcheck.wrap_policy import WrapPolicy
+from shardcheck.wrap_policy import WrapPolicy, tie_weights
 
 __all__ = ["WrapPolicy", "wrap_policies"]
 
@@ -28,6 +29,7 @@ def wrap_policies(
     No unit splits a tie, is a mere container, or matches a pattern in `exclude`.
     A failing policy shrinks towards FSDP2 in fp32, with the fewest units that show the fault.
     """
+    model = _with_its_ties(model)
     paths = [path for path in _candidates(model) if not any(fnmatchcase(path, p) for p in exclude)]
     # A flat parameter is frozen or trainable as a whole.
     can_be_flat = all(parameter.requires_grad for parameter in model.parameters())
@@ -48,6 +50,15 @@ def wrap_policies(
         )
 
     return policies()
+
+
+def _with_its_ties(model: nn.Module) -> nn.Module:
+    """`to("meta")` and accelerate's `init_empty_weights` untie weights, so this ties a copy."""
+    if not all(parameter.is_meta for parameter in model.parameters()):
+        return model
+    model = copy.deepcopy(model)
+    tie_weights(model)
+    return model
 
 
 def _candidates(model: nn.Module) -> list[str]:

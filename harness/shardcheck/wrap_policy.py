@@ -1,6 +1,7 @@
 """A way to apply FSDP, as plain values."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ _STRATEGIES = {
 @dataclass(frozen=True)
 class WrapPolicy:
     """Called with a model, it makes a unit of each of `units` and of the root, as a careful user
-    would. It can be a scenario's `wrap`."""
+    would. It can be a scenario's `wrap`. A model on the meta device is initialised first."""
 
     units: tuple[str, ...] = ()
     """Paths of modules."""
@@ -40,6 +41,8 @@ class WrapPolicy:
     """FSDP1 only."""
 
     def __call__(self, model: nn.Module) -> nn.Module:
+        if any(parameter.is_meta for parameter in model.parameters()):
+            _initialise(model)
         units = {model.get_submodule(path) for path in self.units}
         return self._fsdp1(model, units) if self.version == 1 else self._fsdp2(model, units)
 
@@ -77,3 +80,41 @@ class WrapPolicy:
             return init_device_mesh(device().type, (ranks,))
         shape = self.replicas, ranks // self.replicas
         return init_device_mesh(device().type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def tie_weights(model: nn.Module) -> None:
+    """Asks each module that can to tie its weights, as those of transformers can."""
+    for module in model.modules():
+        if callable(tie := getattr(module, "tie_weights", None)):
+            tie()
+
+
+def _initialise(model: nn.Module) -> None:
+    """Gives the model's meta tensors memory and values, which are the same on all ranks."""
+    # Unlike `to_empty`, this keeps ties, and the tensors that already have values.
+    real: dict[torch.Tensor, Any] = {}
+    emptied = []
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor.is_meta:
+                    if tensor not in real:
+                        real[tensor] = _empty_like(tensor)
+                    tensors[name] = real[tensor]
+                    emptied.append(module)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for module in dict.fromkeys(reversed(emptied)):  # A parent may overrule its children.
+            for method in ("reset_parameters", "_reset_parameters"):
+                if callable(reset := getattr(module, method, None)):
+                    reset()
+            # transformers initialises a module from the model, not from the module itself.
+            if callable(reset := getattr(model, "_init_weights", None)):
+                reset(module)
+    tie_weights(model)
+    model.to(device())
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    empty = torch.empty_like(tensor, device="cpu")
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty

@@ -87,7 +87,7 @@ def _script_has_imported(packages: Collection[str]) -> bool:
 
     `sys.modules` cannot tell, since they are preloaded. So this follows what modules refer to.
     """
-    missing, seen = set(packages), set()
+    missing, seen = set(packages), set[str]()
     pending = []
     for frame in stack():
         if module_of(frame).partition(".")[0] not in _NOT_LIBRARIES - {"__main__"}:
