@@ -4,11 +4,14 @@ import copy
 import functools
 import inspect
 import json
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoConfig, BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
@@ -26,6 +29,10 @@ _LOADER_ONLY = frozenset(
     {"config", "distributed_config", "dtype", "state_dict", "torch_dtype", QUANTISED}
 )
 """Arguments of a model's `from_pretrained` that are not passed on to its config."""
+_OF_FILES = frozenset(
+    {"from_flax", "from_tf", "gguf_file", "state_dict", "subfolder", "use_safetensors", "variant"}
+)
+"""Those that choose among the real checkpoint's files."""
 
 
 def weigh_before_loading(weigh: Callable[[str, nn.Module], None]) -> None:
@@ -83,7 +90,7 @@ def shrink_pretrained(shrinker: Shrinker) -> None:
     def load_model(load: Function, cls: Any, *args: Any, **kwargs: Any) -> Any:
         name, rest = _split_name(args, kwargs)
         with shrinker.paused():
-            if name is None or _is_tiny_checkpoint(name):
+            if name is None or _is_tiny_checkpoint(Path(name, kwargs.get("subfolder") or "")):
                 return load(cls, name, *rest, **kwargs)
             config = copy.copy(tiny(_config_of(cls, name, kwargs)))
             given = kwargs.pop(QUANTISED, None)
@@ -111,12 +118,22 @@ def replace_flash_attention(note: Callable[[str], None]) -> None:
         note("Flash attention was replaced with SDPA.")
         return None  # This means SDPA, or eager attention for a model without it.
 
-    attention = converting(1, "attn_implementation", without_flash)
-    patch(PreTrainedModel, "_check_and_adjust_attn_implementation", attention)
+    def choose(real: Function, cls: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        config._attn_implementation = without_flash(config._attn_implementation_internal)
+        if kwargs.pop("use_flash_attention_2", False):
+            without_flash("flash_attention_2")
+        return real(cls, config, *args, **kwargs)
+
+    if hasattr(PreTrainedModel, "_autoset_attn_implementation"):  # Until transformers 4.53.
+        patch(PreTrainedModel, "_autoset_attn_implementation", choose)
+    else:
+        attention = converting(1, "attn_implementation", without_flash)
+        patch(PreTrainedModel, "_check_and_adjust_attn_implementation", attention)
 
 
 def _shrink(config: PretrainedConfig, overrides: Overrides) -> PretrainedConfig:
-    attention, config = config._attn_implementation, copy.deepcopy(config)
+    # On transformers 4, the public name reads "eager" where nothing was chosen.
+    attention, config = config._attn_implementation_internal, copy.deepcopy(config)
     config._attn_implementation = None
     quantisation = vars(config).pop(QUANTISED, None)
     with torch.random.fork_rng(devices=[]):
@@ -141,15 +158,33 @@ def _output_widths(full: PretrainedConfig, tiny: PretrainedConfig) -> dict[int, 
 def _load_random(
     load: Function, cls: Any, config: PretrainedConfig, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Passes random weights through the real loader.
+    """Passes a checkpoint of random weights through the real loader.
 
-    The loader still sets eval mode, the dtype and the ties, and decides which ranks get weights.
+    The loader still sets eval mode, the dtype and the ties, quantises, and decides which ranks get
+    weights.
     """
     with as_from_a_checkpoint():
-        weights = _build(cls, config, args, kwargs).state_dict()
-    kept = {key: value for key, value in kwargs.items() if not _is_config_key(key, config)}
-    kept |= {"config": config, "state_dict": weights, "adapter_kwargs": None}
-    return load(cls, None, *args, **kept)
+        weights = _without_aliases(_build(cls, config, args, kwargs))
+    kept: dict[str, Any] = {"adapter_kwargs": {}, "config": config}
+    for key, value in kwargs.items():
+        if not (key in kept or key in _OF_FILES or _is_config_key(key, config)):
+            kept[key] = value
+    with tempfile.TemporaryDirectory() as folder:
+        # `save_pretrained` would write on rank 0 alone, and wait for the others.
+        config.to_json_file(Path(folder, "config.json"))
+        save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
+        return load(cls, folder, *args, **kept)
+
+
+def _without_aliases(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """A checkpoint holds a tied weight once. Given both names, a loader may leave them untied."""
+    weights = model.state_dict(keep_vars=True)
+    aliases = getattr(model, "all_tied_weights_keys", ())
+    names: dict[int, str] = {}
+    for name in sorted(weights, key=lambda name: name in aliases):
+        names.setdefault(id(weights[name]), name)
+    contiguous = torch.contiguous_format
+    return {name: weights[name].data.clone(memory_format=contiguous) for name in names.values()}
 
 
 def _split_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
@@ -187,11 +222,13 @@ def _on_meta(cls: Any, config: PretrainedConfig, args: Any, kwargs: dict[str, An
 
 
 def _dtype_of(config: PretrainedConfig, kwargs: dict[str, Any]) -> Any:
-    dtype = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
-    dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
+    dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
+    if dtype == "auto" or not (dtype or transformers.__version__.startswith("4.")):
+        dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+    dtype = dtype or torch.float32
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
 
-def _is_tiny_checkpoint(name: Any) -> bool:
-    file = Path(name, "config.json")
+def _is_tiny_checkpoint(folder: Path) -> bool:
+    file = folder / "config.json"
     return file.is_file() and _TINY in json.loads(file.read_text())

@@ -116,6 +116,8 @@ def test_every_patch_finds_its_target(tmp_path):
             is_absent = not has("accelerate>=1.6,<1.16")
         elif "fsdp2_" in ast.unparse(call):
             is_absent = not has(FSDP2_IN_ACCELERATE)
+        elif "_attn_implementation" in ast.unparse(call):
+            is_absent = ("_autoset" in ast.unparse(call)) != has("transformers<4.54")
         # These need diffusers or end the rank, so their own tests apply them.
         is_absent |= file.name in ("diffusion.py", "look_ahead.py")
         lines = {(file, line) for line in range(call.lineno, call.end_lineno + 1)}

@@ -77,7 +77,12 @@ def _shrink(
         tiny |= exception(tiny)
     tiny |= overrides.within(path, tiny)
     changed = {name for name in tiny if tiny[name] != full.get(name)}
-    return _construct(type(config), tiny | parts | plain_kernels(config), changed)
+    tiny |= plain_kernels(config)
+    try:
+        return _construct(type(config), tiny | parts, changed)
+    except (AttributeError, TypeError):  # On transformers 4, many classes take only dicts.
+        as_dicts = {name: part.to_dict() for name, part in parts.items()}
+        return _construct(type(config), tiny | as_dicts, changed)
 
 
 def _construct(config_class: type[Config], settings: ConfigDict, changed: set[str]) -> Config:
