@@ -42,6 +42,9 @@ def wrap_as_at_full_size(shrinker: Shrinker) -> None:
         original(wrapper, module, *args, **kw)
 
     def patch_accelerate(fsdp_utils: Any) -> None:
+        if not any(name.startswith("fsdp2_") for name in vars(fsdp_utils)):
+            return  # FSDP2 is new in accelerate 1.6.
+
         @patched(fsdp_utils, "fsdp2_prepare_auto_wrap_policy")
         def prepare(original: Function, plugin: Any, model: nn.Module) -> Any:
             policy = original(plugin, model)
