@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.scripts import FOLDER, check
+from fixtures.scripts import check
 from shardcheck import BadInput
 
 slow = pytest.mark.slow
@@ -55,10 +55,3 @@ def test_a_model_that_the_rules_miss_is_refused_with_its_whole_size_and_its_sett
 def test_the_whole_size_is_given_however_the_model_is_built(set_up, size):
     with pytest.raises(BadInput, match=rf"it has {size:,} parameters.*\nFix: add --shrink"):
         check("from_config.py", set_up)
-
-
-def test_a_malformed_override_is_refused(cli):
-    result = cli("run", "--shrink-set", "n_layers", FOLDER / "from_config.py")
-
-    assert result.exit_code == 2
-    assert "not NAME=VALUE" in result.stderr

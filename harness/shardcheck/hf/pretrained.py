@@ -105,10 +105,17 @@ def shrink_pretrained(shrinker: Shrinker) -> None:
         shrinker.replaced(str(name), model, model.num_parameters(), build)
         return loaded
 
+    def from_config(build: Function, cls: Any, config: PretrainedConfig, **kwargs: Any) -> Any:
+        # transformers 4 builds from a copy, which would leave the script's own config large.
+        if not shrinker.is_paused:
+            vars(config).update(vars(tiny(config)))
+        return build(cls, config, **kwargs)
+
     shrinker.config_classes[PretrainedConfig] = both_sizes
     patch(AutoConfig, "from_pretrained", load_config)
     patch(PretrainedConfig, "from_pretrained", load_config)
     patch(PreTrainedModel, "from_pretrained", load_model)
+    patch(PreTrainedModel, "_from_config", from_config)
 
 
 def replace_flash_attention(note: Callable[[str], None]) -> None:
