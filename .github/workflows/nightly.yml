@@ -24,6 +24,7 @@ jobs:
           - torch 2.8
           - torch 2.11
           - torch 2.14
+          - transformers-4
           - frameworks trl
           - frameworks lightning
           - frameworks litgpt

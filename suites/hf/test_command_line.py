@@ -8,6 +8,7 @@ import pytest
 
 from fixtures.configs import CONFIGS
 from fixtures.forum.static_codegen import PASTED
+from fixtures.versions import needs
 
 
 def test_flags_override_the_config_and_the_report_says_so(cli, tmp_path):
@@ -25,7 +26,9 @@ def test_flags_override_the_config_and_the_report_says_so(cli, tmp_path):
     [
         (["--model", "codegen", "--config", PASTED], "curly quotes"),
         (["--model", "llama", "--config", "missing.yaml"], "does not exist"),
-        (["--model", "voxtral_realtime"], "cannot be shrunk"),
+        pytest.param(
+            ["--model", "voxtral_realtime"], "cannot be shrunk", marks=needs("transformers>=5.17")
+        ),
     ],
 )
 def test_what_cannot_be_checked_exits_2(cli, arguments, words):

@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.configs import CONFIGS, rewritten
+from fixtures.versions import needs
 from shardcheck import verify
 from shardcheck.hf import configured_scenario
 
@@ -23,6 +24,7 @@ def test_the_same_file_passes_under_fsdp1_which_keeps_the_masks():
     assert (report.verdict, report.findings, report.fsdp_version) == ("pass", (), 1)
 
 
+@needs("accelerate>=1.15")
 def test_a_class_around_the_embedding_is_sharded_too_early_by_accelerates_fsdp2():
     report = check("llama", "fsdp2.yaml", wrap=["LlamaModel", "LlamaDecoderLayer"])
     assert (report.verdict, report.causes) == ("fail", ["wrap-order"])
@@ -48,7 +50,9 @@ def test_a_config_with_fsdp_off_is_not_sharded():
     assert set(report.causes) == {"not-sharded", "fsdp-off"}
 
 
-@pytest.mark.parametrize("version", [2, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize(
+    "version", [pytest.param(2, marks=needs("transformers>=5")), pytest.param(1, marks=slow)]
+)
 def test_a_trainer_config_passes(version, tmp_path):
     path = tmp_path / "fsdp_config.json"
     path.write_text(f'{{"version": {version}}}')

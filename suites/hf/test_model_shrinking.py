@@ -63,9 +63,9 @@ def test_a_rare_kind_of_layer_is_kept():
     ("model", "overrides"),
     [
         ("gemma3", {}),
-        ("gemma4", {"vision_config": {}}),
+        pytest.param("gemma4", {"vision_config": {}}, marks=needs("transformers>=5.17")),
         ("git", {}),
-        ("modernvbert", {}),
+        pytest.param("modernvbert", {}, marks=needs("transformers>=5.17")),
         ("qwen2_5_vl", {}),
         ("llava_next", {}),
     ],
@@ -146,10 +146,14 @@ def test_what_was_not_exercised_is_said():
     [
         ({"model": "llama", "task": "causal_lm"}, "did you mean causal-lm"),
         ({"model": "llama", "task": "seq2seq"}, "choose the task from causal-lm"),
-        ({"model": "wav2vec2"}, "no wav2vec2 model for any of"),
+        pytest.param(
+            {"model": "wav2vec2"}, "no wav2vec2 model for any of", marks=needs("transformers>=5.17")
+        ),
         ({"model": "llama", "fsdp": 3}, "choose 1 or 2"),
         ({"model": "llama", "precision": "fp8"}, "not a precision"),
-        ({"model": "voxtral_realtime"}, "cannot be shrunk"),
+        pytest.param(
+            {"model": "voxtral_realtime"}, "cannot be shrunk", marks=needs("transformers>=5.17")
+        ),
         ({"model": "vit", "patch_size": 1024, "image_size": 1024}, "cannot be shrunk.*still has"),
     ],
 )
