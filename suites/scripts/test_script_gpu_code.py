@@ -148,3 +148,33 @@ def test_a_scenarios_file_may_import_gpu_code(cli, tmp_path, monkeypatch):
     done = cli("verify", f"{tmp_path}/policy.py:scenario", "--gpu-name", "Tesla T4")
 
     assert done.exit_code == 0, done.stdout + done.stderr
+
+
+@slow
+def test_an_installed_flash_attn_gets_plain_kernels(script, tmp_path):
+    package = tmp_path / "site-packages" / "flash_attn"
+    package.mkdir()
+    (package / "__init__.py").write_text("from .flash_attn_interface import flash_attn_func")
+    (package / "flash_attn_interface.py").write_text("def flash_attn_func(): raise OSError")
+    report = script("""
+        from flash_attn import flash_attn_func
+        flash_attn_func(*torch.ones(3, 1, 2, 1, 4))
+        train(fsdp2(Model()))
+    """)
+
+    assert report.ok, str(report)
+    assert "Kernels of flash_attn ran as plain torch." in report.notes
+
+
+@slow
+def test_a_library_that_cannot_be_imported_is_no_bug_of_ours(cli, tmp_path, monkeypatch):
+    package = tmp_path / "site-packages" / "peft"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("raise RuntimeError('operator nms does not exist')")
+    monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.setenv("XDG_FOR_A_NEW_SERVER", "1")
+    done = cli("verify", "--model", "llama", "--lora")
+
+    assert done.exit_code == 2, done.stderr
+    assert "peft is installed, but cannot be imported: operator nms" in done.stderr
+    assert "Traceback" not in done.stderr

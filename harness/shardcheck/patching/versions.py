@@ -63,7 +63,9 @@ def _broken_install(error: BaseException) -> BadInput | None:
         error = error.__cause__
     importing = [each.filename for each in frames if each.name == "<module>"]
     importing = [file for file in importing if not file.startswith(OUR_FOLDER)]
-    if not importing or any(is_users(each.filename) for each in frames):
+    if not importing or frames[-1].filename.startswith(OUR_FOLDER):
+        return None
+    if any(is_users(each.filename) for each in frames):
         return None
     package = importing[-1].rpartition("-packages/")[2].partition("/")[0] or importing[-1]
     return BadInput(

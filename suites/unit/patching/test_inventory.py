@@ -20,7 +20,7 @@ from shardcheck import BadInput, make_plan, patching, verify, verify_script
 
 SOURCE = Path(shardcheck.__file__).parent
 HELPERS = {"override", "override_everywhere", "override_kernel", "patch", "patch_everywhere"}
-HELPERS |= {"patched", "show_to_users", "temporarily"}
+HELPERS |= {"override_builtin", "patched", "show_to_users", "temporarily"}
 
 SCRIPT = """\
 import importlib.util, json
@@ -31,7 +31,7 @@ for hook in (integrations.hooks.in_script, integrations.hooks.on_fake_cuda):
     for module, _ in hook._patchers:
         if importlib.util.find_spec(module.partition(".")[0]):
             importlib.import_module(module)
-import accelerate.utils.fsdp_utils, torch.distributed.checkpoint
+import accelerate.utils.fsdp_utils, torch.distributed.checkpoint, torch.nn.attention.flex_attention
 type("Model", (torch.nn.Module,), {"__init__": lambda self: None})()
 print("\\n" + json.dumps([(each.file, each.line) for each in patching.APPLIED]))
 """
@@ -120,6 +120,7 @@ def test_every_patch_finds_its_target(tmp_path):
             is_absent = ("_autoset" in ast.unparse(call)) != has("transformers<4.54")
         # These need diffusers or end the rank, so their own tests apply them.
         is_absent |= file.name in ("diffusion.py", "look_ahead.py")
+        is_absent |= "(replacements)" in ast.unparse(call) and not find_spec("flash_attn")
         lines = {(file, line) for line in range(call.lineno, call.end_lineno + 1)}
         if name in HELPERS and not is_absent and reached.isdisjoint(lines):
             missed.append(f"{file}:{call.lineno}")
