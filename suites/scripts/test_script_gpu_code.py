@@ -50,23 +50,31 @@ FRAMEWORK = """
     from torch.distributed.tensor import DTensor
 
     class Descent(torch.optim.Optimizer):
-        def __init__(self, parameters):
+        def __init__(self, parameters, normalises):
             torch.cuda.reset_peak_memory_stats()
             super().__init__(parameters, {})
+            self.normalises = normalises
 
         @torch.no_grad()
         def step(self):
             for each in self.param_groups[0]["params"]:
                 assert isinstance(each.grad, DTensor) and each.is_cuda
-                each.to_local().sub_(0.1 * each.grad.to_local())
+                momentum = self.state[each].setdefault("momentum", torch.zeros_like(each))
+                update = momentum.to_local().lerp_(each.grad.to_local(), 0.5)
+                each.to_local().sub_(0.1 * update / (update.norm() if self.normalises else 1))
 """
 
 
-def test_an_installed_framework_sees_the_gpu_and_the_dtensors(script):
-    source = "import framework\ntrain(m := fsdp2(Model()), framework.Descent(m.parameters()))"
+@pytest.mark.parametrize("normalises", [False, True])
+def test_an_installed_optimizer_sees_dtensors_and_a_norm_of_a_shard_is_caught(script, normalises):
+    source = f"""
+        from framework import Descent
+        train(model := fsdp2(Model()), Descent(model.parameters(), {normalises}))
+    """
     report = script(source, framework=FRAMEWORK)
 
-    assert report.ok, str(report)
+    assert report.verdict == ("fail" if normalises else "pass"), str(report)
+    assert report.checks["updates-match"] == report.verdict
 
 
 @slow
@@ -121,6 +129,31 @@ def test_a_loss_of_nan_does_not_pass_the_loss_curve(script):
 
     assert report.checks["loss-curve"] == "skipped", str(report)
     assert "what backward() got" in str(report)
+
+
+@slow
+def test_a_rate_that_is_too_low_for_bf16_is_caught_during_its_warm_up(script):
+    report = script("""
+        optimizer = adamw(model := fsdp2(Model().bfloat16()), lr=2e-5)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=1000)
+        train(model, optimizer, before_step=lambda step: step and schedule.step())
+    """)
+
+    assert report.causes == ["low-precision-weights"], str(report)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("open('missing')", "also without FSDP"),
+        ("import numpy.lib as lib; lib.NumpyVersion('x')", "also when FSDP shards nothing"),
+    ],
+)
+def test_a_crash_is_said_to_happen_without_fsdp_only_if_fsdp_has_no_part(script, line, reason):
+    report = script(f"fsdp2(Model())\n{line}")
+
+    assert reason in report.doubts[0], str(report)
 
 
 def test_a_scenario_may_use_cuda():

@@ -22,6 +22,7 @@ from shardcheck.hf.source import load_config
 from shardcheck.hf.tasks import choose_task, require_task
 from shardcheck.hf.trial import loss_of, takes, working_batches
 from shardcheck.parallel import wrapping
+from shardcheck.patching.versions import broken_install
 from shardcheck.scenario import Origin, Scenario
 from shardcheck.shrink.layers import layer_drops
 
@@ -103,7 +104,7 @@ def _errors_as_bad_input(architecture: Architecture) -> Iterator[None]:
         cause = reason_of(error).partition(". ")[0].rstrip(".")
         raise BadInput(f"{cause}.", "install what it needs, and run again.") from error
     except Exception as error:
-        raise cannot_shrink(architecture.config, error) from error
+        raise broken_install(error) or cannot_shrink(architecture.config, error) from error
 
 
 @contextmanager

@@ -19,6 +19,7 @@ _SPEAKS_OF_DEVICES = re.compile(
     r"|gloo does not support|with gloo",
     re.IGNORECASE,
 )
+_ERRORS_OF_SIZE = ("AssertionError", "IndexError", "KeyError", "RuntimeError", "ValueError")
 
 
 def excuse(evidence: Evidence) -> str | None:
@@ -43,14 +44,16 @@ def excuse(evidence: Evidence) -> str | None:
     for_fsdp = [_is_a_librarys_fsdp_code(*frame) for frame in frames]
     if for_fsdp and for_fsdp[-1]:
         return None
-    if evidence.fsdp.first(Shrunk):
+    if evidence.fsdp.first(Shrunk) and crash.error.startswith(_ERRORS_OF_SIZE):
         return (
             "The script fails with the tiny model of --shrink, sharded or not. A hard-coded size "
             "or a real checkpoint does not fit that model, so the real job may work."
         )
     if not evidence.expected.is_script or evidence.fsdp.steps:
         return None
-    if any(for_fsdp) or evidence.layout.units or "fsdp" in crash.error.lower():
+    # The reference still casts as FSDP does, and libraries take their paths for FSDP in it.
+    in_library = evidence.wrapped_at is not None and "-packages/" in innermost
+    if in_library or any(for_fsdp) or evidence.layout.units or "fsdp" in crash.error.lower():
         return "The script fails before its first step, also when FSDP shards nothing."
     return "The script fails before its first step, also without FSDP."
 

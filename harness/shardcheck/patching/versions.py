@@ -36,7 +36,7 @@ def require_supported_torch() -> None:
 
 def moved_api(error: BaseException) -> BadInput | None:
     """The message for an error that shardcheck met while reaching into a library, if it is one."""
-    if broken := _broken_install(error):
+    if broken := broken_install(error):
         return broken
     frames = traceback.extract_tb(error.__traceback__)
     if not frames or not frames[-1].filename.startswith(OUR_FOLDER):
@@ -55,7 +55,7 @@ def moved_api(error: BaseException) -> BadInput | None:
     return changed_api(str(error)) if has_moved else None
 
 
-def _broken_install(error: BaseException) -> BadInput | None:
+def broken_install(error: BaseException) -> BadInput | None:
     """The message for a library that failed while shardcheck, and not the user, imported it."""
     frames = traceback.extract_tb(error.__traceback__)
     if error.__cause__:  # A lazy module, such as transformers, raises an error of its own.

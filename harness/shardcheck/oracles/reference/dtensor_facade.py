@@ -3,6 +3,9 @@
 Programs log `norm.full_tensor()`, assert `placements`, or clip through `to_local()`. The tensors
 stay plain and whole: a local shard is a view, and `share_local_changes` later copies what each
 rank wrote to its view to the other ranks.
+
+An installed framework gets the whole tensor as its local shard. So its optimizer state, which the
+facade knows nothing of, fits, and an update that takes a shard for the whole differs from FSDP's.
 """
 
 import math
@@ -23,7 +26,7 @@ from shardcheck.oracles.reference.hollow import HollowUnit
 from shardcheck.parallel.fsdp import Fsdp2Unit
 from shardcheck.parallel.parameters import tensor_in
 from shardcheck.patching import Function, around, override, returning
-from shardcheck.patching.user_code import sees_stand_ins, stack
+from shardcheck.patching.user_code import module_of, runs_users_code, sees_stand_ins, stack
 from shardcheck.patching.user_only import show_to_users, stand_in
 
 _SHARD = Shard(0)
@@ -49,7 +52,7 @@ class DTensorFacade:
             "DTensor": stand_in(DTensor, DTensor, self._is_sharded),
             "distribute_tensor": around(dtensors.distribute_tensor, _whole_if_imitated),
         }
-        names["DTensor"].from_local = around(DTensor.from_local, _whole_if_imitated)
+        names["DTensor"].from_local = around(DTensor.from_local, self._from_local)
         for module in (dtensors, old_dtensors):
             show_to_users(module, names, lambda: None)
 
@@ -96,9 +99,18 @@ class DTensorFacade:
 
     def _lend(self, tensor: Tensor) -> Tensor:
         """Gives the user's code this rank's shard as a view, to which that code may write."""
+        if not _is_asked_by_user():
+            return tensor
         mesh = self._require_mesh(tensor)
         self._has_lent_shards = True
         return _shard(tensor, mesh)
+
+    def _from_local(self, make: Function, local_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A framework may hand back what `_lend` gave it, or a shard that it has cut itself."""
+        is_whole = any(local_tensor.shape == other.shape for other, _ in self._sharded())
+        if is_whole and _is_imitated(args, kwargs) and not _is_asked_by_user():
+            return local_tensor
+        return _whole_if_imitated(make, local_tensor, *args, **kwargs)
 
 
 class _ForUsers:
@@ -133,9 +145,19 @@ def _is_in_forward() -> bool:
     return any(frame.f_code.co_name == "_call_impl" for frame in stack())
 
 
+def _is_asked_by_user() -> bool:
+    """Whether the code that has called the facade is the user's own, and not a framework's."""
+    callers = (frame for frame in stack() if not module_of(frame).startswith("shardcheck."))
+    return runs_users_code(next(callers))
+
+
+def _is_imitated(*arguments: object) -> bool:
+    return any(leaf is _SHARD for leaf in tree_leaves(arguments))
+
+
 def _whole_if_imitated(make: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Makes a plain tensor in place of a DTensor that copies its placements from the facade."""
     made = make(*args, **kwargs)
-    if any(leaf is _SHARD for leaf in tree_leaves((args, kwargs))):
+    if _is_imitated(args, kwargs):
         return made.full_tensor().detach().requires_grad_(made.requires_grad)
     return made

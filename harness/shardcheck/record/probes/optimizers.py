@@ -115,6 +115,8 @@ class RoundingProbe(Probe):
         # Masks of the elements that have ever had a gradient, and of those that have ever changed.
         self._pushed: dict[str, Tensor] = {}
         self._moved: dict[str, Tensor] = {}
+        # How far a warm-up has come: the highest rate so far, over the scheduler's base rate.
+        self._warmth = 0.0
 
     def start(self) -> None:
         self.set_up()
@@ -126,15 +128,29 @@ class RoundingProbe(Probe):
                 self._moved[name] = torch.zeros_like(weight, dtype=torch.bool)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups if self._pushed else ():
+            base = float(group.get("initial_lr", 0))
+            self._warmth = max(self._warmth, float(group["lr"]) / base if base else 1.0)
         for name, pushed in self._pushed.items():
             if (gradient := self.inventory.parameters[name].gradient()) is not None:
                 pushed |= gradient != 0
 
     def after_step(self) -> None:
-        counts = {}
         for name, first in self._initial.items():
             self._moved[name] |= self.inventory.parameters[name].weight() != first
-            pushed = self._pushed[name]
-            counts[name] = int(pushed.sum()), int((pushed & ~self._moved[name]).sum())
+        counts, reach = {}, self._reach_after_warming_up()
+        for name, pushed in self._pushed.items():
+            stuck = pushed & ~self._moved[name] & (self._initial[name].abs() >= reach)
+            counts[name] = int(pushed.sum()), int(stuck.sum())
         if counts:
             self.emit(RoundedAwayUpdates(counts))
+
+    def _reach_after_warming_up(self) -> float:
+        """Weights below this size may move once the rate is higher. 0 if there is no warm-up.
+
+        Rounding is relative, so the largest weight that an update can move grows with the rate.
+        """
+        if not 0 < self._warmth < 1:
+            return 0.0
+        moved = (first[self._moved[name]].abs() for name, first in self._initial.items())
+        return max((float(each.max()) for each in moved if each.numel()), default=0) / self._warmth
