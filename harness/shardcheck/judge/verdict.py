@@ -1,6 +1,7 @@
 """Runs the checks and the rules on the evidence, and fills in the report."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
@@ -137,4 +138,6 @@ def _differences(evidence: Evidence) -> dict[str, tuple[float, ...]]:
 def _output(trace: Trace) -> str:
     """What the rank that broke the run printed, or else rank 0."""
     blamed = endings.culprit(trace)
-    return trace.ranks[blamed[0] if blamed else 0].output.decode(errors="replace")
+    printed = trace.ranks[blamed[0] if blamed else 0].output.decode(errors="replace")
+    # In older versions of torch, gloo greets each group that shardcheck makes.
+    return re.sub(r"\[Gloo\] Rank \d+ is connected to .*\n", "", printed)
