@@ -55,3 +55,11 @@ def test_a_model_that_the_rules_miss_is_refused_with_its_whole_size_and_its_sett
 def test_the_whole_size_is_given_however_the_model_is_built(set_up, size):
     with pytest.raises(BadInput, match=rf"it has {size:,} parameters.*\nFix: add --shrink"):
         check("from_config.py", set_up)
+
+
+@slow
+def test_a_model_that_is_measured_ahead_and_fits_is_built_for_real():
+    report = check("from_config.py", "by_size", shrink_set={"dim": 1536}, steps=1)
+
+    assert report.ok, str(report)
+    assert report.output.count("ModelArgs(dim=1536") == 1
