@@ -35,3 +35,10 @@ def test_a_tiny_model_is_quantised_too(tmp_path, storage, verdict):
     assert report.verdict == verdict, str(report)
     assert "Linear4bit" in report.output
     assert ("Must flatten tensors with uniform dtype" in str(report)) == (verdict == "fail")
+
+
+def test_an_optimizer_that_cannot_take_dtensors_is_not_blamed_on_the_forward():
+    report = check("quantised.py", "eight_bit_adam", steps=2)
+
+    assert report.verdict == "fail"
+    assert "bypassed-forward" not in report.causes

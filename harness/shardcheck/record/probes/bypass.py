@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardcheck.data.facts import Bypassed, OutputModified
 from shardcheck.data.finding import Location
@@ -45,6 +46,8 @@ class BypassProbe(Probe):
 
     def crashed(self, error: BaseException) -> None:
         """A weight that is read without calling its module shows only in the failed expression."""
+        if _is_of_an_optimizer(error):
+            return
         owners, parameters = self.inventory.owners, self.inventory.parameters
         by_id = {id(parameter.handle): name for name, parameter in parameters.items()}
         for frame, expression in reversed(list(_failing_expressions(error.__traceback__))):
@@ -62,6 +65,13 @@ class BypassProbe(Probe):
             leaves = (by_id.get(id(leaf)) for leaf in leaves_of_failed_backward(error))
             if read := tuple(name for name in leaves if name and name in owners):
                 self.emit_once(Bypassed(read, describe_exception(error)[1], crashed_there=False))
+
+
+def _is_of_an_optimizer(error: BaseException) -> bool:
+    """An optimizer is meant to work on shards. A model that its closure calls is not."""
+    selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = [each for each in selves if isinstance(each, Optimizer | nn.Module)]
+    return bool(callers) and isinstance(callers[-1], Optimizer)
 
 
 def _failing_expressions(trace: TracebackType | None) -> Iterator[tuple[FrameType, ast.AST]]:
