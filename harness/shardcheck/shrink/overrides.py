@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable, Mapping
 
 from shardcheck.errors import BadInput, closest
+from shardcheck.shrink.configs import may_be_of_model
 from shardcheck.shrink.rules import ConfigDict
 
 
@@ -28,6 +29,7 @@ class Overrides:
     """Hands out the values, and remembers which names have matched a setting.
 
     `depth` matches that setting in any config, and `vision.depth` only in one held as `vision`.
+    A nested config of the data or the training must be named, as in `data.dim`.
     """
 
     def __init__(self, values: Mapping[str, object]) -> None:
@@ -42,10 +44,12 @@ class Overrides:
         """The values for the config that has these `settings`, and is held at `path`."""
         self._seen.update(settings)
         self.numbers |= {name: n for name, n in settings.items() if type(n) is int and n > 2}
+        is_of_model = all(map(may_be_of_model, path.split(".")[1:]))
         found = {}
         for dotted, value in self._values.items():
             name = dotted.rpartition(".")[2]
-            if name in settings and f".{path}.{name}".endswith(f".{dotted}"):
+            is_meant = f".{path}.{name}".endswith(f".{dotted}") and (is_of_model or name != dotted)
+            if name in settings and is_meant:
                 self._matched.add(dotted)
                 found[name] = value
         return found

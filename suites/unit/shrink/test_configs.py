@@ -86,10 +86,10 @@ def test_dense_and_expert_layers_both_survive():
 
 
 def test_a_dotted_override_names_one_of_several_configs():
-    config = {"text": {"d": 512}, "vision": {"d": 768}}
+    config = {"text": {"d": 512}, "vision": {"d": 768}, "data": {"d": 784}}
     shrink({"config": config}, {"d": 16, "vision.d": 24})
 
-    assert config == {"text": {"d": 16}, "vision": {"d": 24}}
+    assert config == {"text": {"d": 16}, "vision": {"d": 24}, "data": {"d": 784}}
 
 
 def test_the_values_of_the_flag_are_literals_or_strings():
