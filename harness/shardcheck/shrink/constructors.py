@@ -67,10 +67,10 @@ def _build(cls: type[nn.Module], init: Function, args: Any, kwargs: ConfigDict) 
 
 def _listed(changes: Changes) -> str:
     """Leaves long values out, such as the lists that have an entry for each layer."""
-    told = [f"{name}={new} (was {old})" for name, (old, new) in changes.items()]
-    shown = [each for each in told if len(each) <= _LONGEST_LISTED and "\n" not in each][
-        :_MOST_LISTED
-    ]
+    sizes = {name: change for name, change in changes.items() if name != "transformers_version"}
+    told = [f"{name}={new} (was {old})" for name, (old, new) in sizes.items()]
+    short = [each for each in told if len(each) <= _LONGEST_LISTED and "\n" not in each]
+    shown = short[:_MOST_LISTED]
     if len(shown) < len(told):
         shown.append(f"other changed settings ({len(told) - len(shown)})")
     return ", ".join(shown)

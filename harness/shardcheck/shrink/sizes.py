@@ -25,7 +25,10 @@ WIDTH_NAMES = (
     "n_embed",
     "width",
 )
-HEAD_NAMES = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "heads")
+HEAD_NAMES = (
+    *("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    *("attention_heads", "heads", "nhead", "nheads"),
+)
 
 
 def model_width(settings: ConfigDict) -> int:
@@ -49,7 +52,7 @@ def _rules(full: ConfigDict, widths: Collection[int]) -> Rules:
     return {
         r".*(vocab|kernel|patch|image|position|mel_bins).*|num_channels": unchanged,
         # Heads. Grouped queries stay grouped, and a single shared head stays single.
-        r"(.*_)?(num_key_value_heads|kv_n_heads|kv_heads|(n|num)_query_groups|n_head_kv)": (
+        r"(.*_)?(key_value_heads|n?kv_?(n_)?heads?|(n|num)_query_groups|n_?heads?_kv)": (
             lambda shared: HEADS if heads > 1 and shared == heads else min(shared, HEADS // 2)
         ),
         r"linear_num_key_heads": at_most(HEADS // 2),

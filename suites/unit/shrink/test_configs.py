@@ -43,6 +43,14 @@ def test_any_kind_of_config_is_shrunk(make):
     assert make().n_embd == 768
 
 
+@pytest.mark.parametrize("shared", ["kvheads", "n_kv_head", "n_kv_heads", "num_heads_kv"])
+@pytest.mark.parametrize(("full", "tiny"), [(32, 4), (8, 2)])
+def test_key_value_heads_still_divide_the_heads(shared, full, tiny):
+    config = shrink({"config": {"dim": 4096, "nlayers": 32, "nheads": 32, shared: full}})["config"]
+
+    assert (config["nheads"], config[shared]) == (4, tiny)
+
+
 def test_inputs_and_training_settings_beside_the_sizes_stay():
     spared = {
         "vocab_size": 50304,
