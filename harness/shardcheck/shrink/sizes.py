@@ -52,7 +52,7 @@ def _rules(full: ConfigDict, widths: Collection[int]) -> Rules:
     return {
         r".*(vocab|kernel|patch|image|position|mel_bins).*|num_channels": unchanged,
         # Heads. Grouped queries stay grouped, and a single shared head stays single.
-        r"(.*_)?(key_value_heads|n?kv_?(n_)?heads?|(n|num)_query_groups|n_?heads?_kv)": (
+        r"(.*_)?(key_value_heads|n?kv_?(n_)?heads?|(n|num)_query_groups|(n|num)_?heads?_kv)": (
             lambda shared: HEADS if heads > 1 and shared == heads else min(shared, HEADS // 2)
         ),
         r"linear_num_key_heads": at_most(HEADS // 2),
