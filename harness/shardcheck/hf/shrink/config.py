@@ -1,5 +1,6 @@
 """Applies the rules to a config and to each config inside it."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterator
@@ -78,11 +79,13 @@ def _shrink(
     tiny |= overrides.within(path, tiny)
     changed = {name for name in tiny if tiny[name] != full.get(name)}
     tiny |= plain_kernels(config)
-    try:
-        return _construct(type(config), tiny | parts, changed)
-    except (AttributeError, TypeError):  # On transformers 4, many classes take only dicts.
-        as_dicts = {name: part.to_dict() for name, part in parts.items()}
-        return _construct(type(config), tiny | as_dicts, changed)
+    # On transformers 4, many classes take only dicts. Given a config, they raise or drop it.
+    with contextlib.suppress(AttributeError, TypeError):
+        built = _construct(type(config), tiny | parts, changed)
+        if all(hasattr(built, name) for name in parts):
+            return built
+    as_dicts = {name: part.to_dict() for name, part in parts.items()}
+    return _construct(type(config), tiny | as_dicts, changed)
 
 
 def _construct(config_class: type[Config], settings: ConfigDict, changed: set[str]) -> Config:
