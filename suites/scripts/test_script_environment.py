@@ -77,6 +77,7 @@ def test_a_variable_that_is_set_after_the_import_has_no_effect_and_costs_no_rest
     report = check(
         "os.environ['WANDB_PROJECT'] = 'read by no library on import'",
         "os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'",
+        "os.environ['TORCH_HOME'] = 'undone'; del os.environ['TORCH_HOME']",
         "from torch import nn",
         "os.environ['TORCHDYNAMO_VERBOSE'] = '1'",
         "import torch._dynamo",

@@ -75,8 +75,7 @@ def the_rarer_patches():
     pretrained.weigh_before_loading(print)
     add_units(())
     watcher = _Watcher(SimpleNamespace(index=0, placement=Placement("gloo", 1)), print)
-    watcher._preloaded.clear()  # So that no import ends this job.
-    watcher._await_import("HF_HOME", None)
+    watcher._await_import("HF_HOME")
     _given("torchrun", [])
     compute_in(torch.bfloat16)
     wrap_gpu_indices(1, ranks=2)

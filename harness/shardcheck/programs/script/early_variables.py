@@ -13,6 +13,7 @@ from typing import Any
 from shardcheck.launch.import_variables import (
     FORK_SAFETY,
     ImportAgain,
+    Variables,
     declared_readers,
     readers_so_far,
 )
@@ -45,12 +46,13 @@ class _Watcher:
         self._preloaded = {name.partition(".")[0] for name in sys.modules} - _NOT_LIBRARIES
         self._settled = {*current_job.replaced_variables, *FORK_SAFETY, "PATH", "TMPDIR"}
         self._settled.update(rank.placement.environment(rank.index))
-        self._pending: dict[str, str | None] = {}
+        # The variables that count, and whether each still waits for an import.
+        self._changed: dict[str, bool] = {}
 
     def change(self, real: Function, environment: object, name: str, *value: str) -> None:
         real(environment, name, *value)
         if environment is os.environ and self._rank.is_this_process and self._counts(name):
-            self._await_import(name, os.environ.get(name))
+            self._await_import(name)
 
     def _counts(self, name: str) -> bool:
         """Whether a library that has read the variable would do so only now in a real run."""
@@ -60,26 +62,47 @@ class _Watcher:
             return False
         if not self._rank.placement.gpus and ("CUDA" in name or "NCCL" in name):
             return False
+        if _setter() in (*self._preloaded, "shardcheck"):
+            return False
         readers = {*self._readers.get(name, ()), *declared_readers(name)} & self._preloaded
         return bool(readers) and not _script_has_imported(readers)
 
-    def _await_import(self, name: str, value: str | None) -> None:
+    def _await_import(self, name: str) -> None:
         """The script may set more variables first, and each restart takes seconds."""
-        if self._rank.placement.cluster or str(current_job.scratch) in (value or ""):
-            self._note(f"The script sets {name} too late for a check; set it in the shell.")
-            return
-        if not self._pending:
+        if not self._changed:
             patch(builtins, "__import__", self._import)
-        self._pending[name] = value
+        self._changed[name] = True
 
     def _import(self, real: Function, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name.partition(".")[0] in self._preloaded:
-            self._preloaded.clear()  # Ending the rank may import something.
-            names = ", ".join(self._pending)
-            error = ImportAgain(f"The script sets {names} early.", "set that in the shell.")
-            error.variables = self._pending
-            self._rank.end(error)
+        if name.partition(".")[0] in self._preloaded and any(self._changed.values()):
+            names = [each for each, is_pending in self._changed.items() if is_pending]
+            self._changed.update(dict.fromkeys(names, False))
+            self._restart_with({each: os.environ.get(each) for each in names})
         return real(name, *args, **kwargs)
+
+    def _restart_with(self, values: Variables) -> None:
+        variables = {}
+        for name, value in values.items():
+            if value == self._at_import.get(name):  # The change has been undone.
+                continue
+            if self._rank.placement.cluster or str(current_job.scratch) in (value or ""):
+                self._note(f"The script sets {name} too late for a check; set it in the shell.")
+            else:
+                variables[name] = value
+        if variables:
+            error = ImportAgain(f"The script sets {', '.join(variables)}.", "set it in the shell.")
+            error.variables = variables
+            self._rank.end(error)
+
+
+def _setter() -> str:
+    """The package whose code is changing a variable."""
+    for frame in stack():
+        package = module_of(frame).partition(".")[0]
+        is_patch = module_of(frame) in (__name__, "shardcheck.patching", stack.__module__)
+        if not (is_patch or package in sys.stdlib_module_names):
+            return package
+    return ""
 
 
 def _script_has_imported(packages: Collection[str]) -> bool:
