@@ -75,7 +75,7 @@ def _report(report: Report, heading: str) -> Blocks:
         for check, outcome in report.checks.items()
     )
     if report.fsdp_loss or report.reference_loss:
-        yield from _folded("Loss", f"{_losses(report)}\n\n{report.loss_meaning}".rstrip())
+        yield from _folded("Loss", f"{_losses(report)}\n\n{_text(report.loss_meaning)}".rstrip())
     if report.plan:
         yield f"{heading}# {summary.plan_title(report)}"
         yield from _plan(report.plan, report.plan_changes)

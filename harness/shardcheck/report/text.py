@@ -103,7 +103,8 @@ def _verdict(report: Report) -> Text:
         return Text.assemble(label, f"  {summary.headline(report)}.")
     if report.verdict == "inconclusive":
         return Text.assemble(label, "  Nothing failed, and nothing was proved.")
-    cause = next((each.cause for each in summary.errors_first(report.findings) if each.cause), None)
+    errors = [each for each in report.findings if each.severity == "error"]
+    cause = next((each.cause for each in errors or report.findings if each.cause), None)
     hint = f" For more: shardcheck explain {cause}" if cause else ""
     failed = [name for name, outcome in report.checks.items() if outcome == "fail"]
     reason = f"Failed {', '.join(failed)}." if failed else "Warnings fail a strict check."
