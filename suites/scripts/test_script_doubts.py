@@ -12,6 +12,7 @@ slow = pytest.mark.slow
     [
         ("never_steps", "before any optimizer step"),
         ("unrepeatable_data", "different inputs at step 1"),
+        pytest.param("only_decays", "Every gradient was zero", marks=slow),
         pytest.param("exits_early", "before any optimizer step", marks=slow),
         pytest.param("steps_inside_backward", "inside backward", marks=slow),
         pytest.param("tensor_parallel", "tensor parallelism", marks=slow),

@@ -50,6 +50,8 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
     wanted = sum(parameter.numel > 0 for parameter in evidence.layout.parameters.values())
     if updates and updates[-1].compared < wanted:
         yield f"Only {updates[-1].compared} of {wanted} parameters have a match in the reference."
+    if evidence.optimizer_steps and not evidence.with_gradient:
+        yield "Every gradient was zero. Look for batches in which no token or example counts."
     if evidence.is_only_warming_up:
         yield "The only step had a learning rate of 0. Run more steps."
     if evidence.joined and "step" not in {each.point for each in evidence.joined.all_comparisons}:

@@ -59,9 +59,11 @@ def sees_stand_ins(frame: FrameType) -> bool:
     that would answer with a kernel: they know how to work on a CPU, and with plain tensors.
     """
     file = frame.f_globals.get("__file__") or frame.f_code.co_filename
+    module = frame.f_globals.get("__name__", "")
     if is_users(file):
-        return True
-    if not _is_installed_framework(file, frame.f_globals.get("__name__", "")):
+        # The package that `-m` names counts as the user's, and may be such a library.
+        return not (_is_installed(file) and library_of(module).sees_the_cpu)
+    if not _is_installed_framework(file, module):
         return False
     # transformers imports optional libraries to probe them, and they must find no GPU either.
     importing = (each for each in stack() if each.f_code.co_name == "<module>")
