@@ -124,6 +124,13 @@ def test_what_needs_a_gpu_is_inconclusive_at_any_step(script, line, reason):
 
 
 @slow
+def test_a_missing_name_is_the_scripts_fault_even_if_it_is_gpu(script):
+    report = script("train(fsdp2(Model()), before_step=lambda step: step and step.gpu)")
+
+    assert report.checks["completes"] == "fail", str(report)
+
+
+@slow
 def test_a_loss_of_nan_does_not_pass_the_loss_curve(script):
     report = script("train(fsdp2(Model()), loss_of=lambda *args: loss_of(*args) + torch.nan)")
 

@@ -38,6 +38,11 @@ def split_line(line: Sequence[str], own_flags: Mapping[str, bool]) -> tuple[list
             del words[:length]
         elif _is_command(words[0]) and is_python(words[0]):
             del words[: 2 if words[1:2] == ["-u"] else 1]
+            if words and re.fullmatch(r"-[BEIOSWXbdqsv]\w*", words[0]):
+                raise BadInput(
+                    f"{words[0]} is a flag of Python, which is running already in a check.",
+                    "leave it out, or set the variable that stands for it, such as PYTHONWARNINGS.",
+                )
         elif words[0].startswith("-") and words[0] != "-":
             for owner, taken in flags.items():
                 known = own_flags if owner == "shardcheck" else ask(owner)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardcheck.fake_cuda.cuda_module import current_gpu
 from shardcheck.fake_cuda.devices import DeviceMap
-from shardcheck.patching import override, override_builtin
+from shardcheck.patching import override, override_builtin, when_imported
 from shardcheck.patching.user_code import sees_stand_ins
 from shardcheck.patching.user_only import show_to_users, stand_in
 
@@ -34,11 +34,20 @@ class _CpuAndCuda(str):
 
     __hash__ = str.__hash__
 
+    def __reduce_ex__(self, protocol: object) -> tuple[type[str], tuple[str]]:
+        return str, ("cpu",)
+
+
+def _save_as_text(yaml: Any) -> None:
+    for dumper in (yaml.representer.SafeRepresenter, yaml.representer.Representer):
+        dumper.add_representer(_CpuAndCuda, lambda self, _: self.represent_str("cpu"))
+
 
 def show_cuda_devices(place: DeviceMap) -> None:
     """Patches `torch.device`, `torch.Generator` and `Tensor.is_cuda`."""
 
-    def make_device(type: Any, index: Any = None) -> torch.device:
+    def make_device(type: Any = None, index: Any = None, *, device: Any = None) -> torch.device:
+        type = device if type is None else type
         if isinstance(type, int):
             type, index = "cuda", type
         asked = _Device(type) if index is None else _Device(type, index)
@@ -71,6 +80,9 @@ def show_cuda_devices(place: DeviceMap) -> None:
     override_builtin(_Device, "type", property(device_type))
     override_builtin(_Device, "index", property(device_index))
     override(Tensor, "is_cuda", property(_is_cuda))
+    # A script may put a device's type in a checkpoint or a config.
+    torch.serialization.add_safe_globals([str])
+    when_imported("yaml", _save_as_text)
 
 
 @functools.cache

@@ -7,28 +7,35 @@ imported but not called.
 
 import builtins
 import dis
+import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NoReturn
 
+from torch import Tensor
+
 from shardcheck.data.libraries import LIBRARIES, Library, library_of
 from shardcheck.errors import NeedsGpu
 from shardcheck.patching import Function, around, override, override_everywhere, when_imported
-from shardcheck.patching.user_code import stack
+from shardcheck.patching.user_code import runs_users_code, stack
+
+_note: Callable[[str], None]
+"""A scenario's file is imported in the job, and its plain versions are then called in a rank."""
 
 
 def replace_gpu_libraries(note: Callable[[str], None]) -> None:
     """Applies to the rest of this process."""
+    stand_in_for_missing_libraries(note)
     for library in LIBRARIES.values():
         for module in {name.rpartition(".")[0] for name in library.plain_versions}:
-            when_imported(module, _replace_in, library, note)
-    stand_in_for_missing_libraries(note)
+            when_imported(module, _replace_in, library)
 
 
 def stand_in_for_missing_libraries(note: Callable[[str], None]) -> None:
-    real_import = builtins.__import__
+    global _note
+    _note, real_import = note, builtins.__import__
 
     def import_or_stand_in(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -40,14 +47,14 @@ def stand_in_for_missing_libraries(note: Callable[[str], None]) -> None:
             if level or not library.stand_in_version or not _would_stop_the_program():
                 raise
         note(f"{library.package} cannot be imported here, so the program got a stand-in for it.")
-        return Placeholder(name if fromlist else library.package, _load(library, note))
+        return Placeholder(name if fromlist else library.package, _load(library.package))
 
     override(builtins, "__import__", import_or_stand_in)
 
 
-def _replace_in(module: Any, library: Library, note: Callable[[str], None]) -> None:
+def _replace_in(module: Any, library: Library) -> None:
     replacements = {}
-    for name, plain in _load(library, note).items():
+    for name, plain in _load(library.package).items():
         owner, _, attribute = name.rpartition(".")
         # Versions differ in which kernels they have.
         if owner == module.__name__ and attribute in vars(module):
@@ -55,15 +62,16 @@ def _replace_in(module: Any, library: Library, note: Callable[[str], None]) -> N
     override_everywhere(replacements)
 
 
-def _load(library: Library, note: Callable[[str], None]) -> dict[str, Any]:
+@functools.cache
+def _load(package: str) -> dict[str, Any]:
     """The plain versions by the names that they replace. Each is noted when it is first called."""
 
     def noting(plain: Function, /, *args: Any, **kwargs: Any) -> Any:
-        note(f"Kernels of {library.package} ran as plain torch.")
+        _note(f"Kernels of {package} ran as plain torch.")
         return plain(*args, **kwargs)
 
     loaded: dict[str, Any] = {}
-    for name, own_name in library.plain_versions.items():
+    for name, own_name in LIBRARIES[package].plain_versions.items():
         plain = pkgutil.resolve_name(f"shardcheck.fake_cuda.plain.{own_name}")
         if isinstance(plain, type):
             # A subclass for each name, since wrap policies choose modules by their class's name.
@@ -75,18 +83,24 @@ def _load(library: Library, note: Callable[[str], None]) -> dict[str, Any]:
 
 
 def _would_stop_the_program() -> bool:
-    """Whether the failed import is a statement, and no import under way is inside a `try`.
+    """Whether the failed import is a statement, and nothing on the stack expects it to fail.
 
     A program that catches the error has a fallback of its own, which is better than ours.
     """
-    importing = [frame for frame in stack() if _is_importing(frame)]
-    if sys._getframe(2) not in importing:
+    if not _is_importing(sys._getframe(2)):
         return False
-    for frame in importing:
-        handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
-        if any(handler.start <= frame.f_lasti < handler.end for handler in handlers):
+    for frame in stack():
+        names = frame.f_code.co_names
+        expects = "ImportError" in names or "ModuleNotFoundError" in names
+        is_callers = expects and runs_users_code(frame)
+        if (_is_importing(frame) or is_callers) and _is_in_try(frame):
             return False
     return True
+
+
+def _is_in_try(frame: FrameType) -> bool:
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return any(handler.start <= frame.f_lasti < handler.end for handler in handlers)
 
 
 def _is_importing(frame: FrameType) -> bool:
@@ -115,12 +129,13 @@ class Placeholder:
         return Placeholder(name, self._plain_versions)
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Placeholder":
-        if not library_of(self._name).defines_kernels or self._name.endswith("[grid]"):
+        has_data = any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+        if has_data or not library_of(self._name).defines_kernels:
             self._refuse()
         return self
 
     def __getitem__(self, grid: object) -> "Placeholder":
-        return Placeholder(f"{self._name}[grid]", self._plain_versions)
+        return self
 
     def __mro_entries__(self, bases: tuple[type, ...]) -> tuple[type, ...]:
         return (type(self._name, (), {"__init__": lambda *_, **__: self._refuse()}),)

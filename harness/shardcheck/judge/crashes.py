@@ -19,6 +19,7 @@ _SPEAKS_OF_DEVICES = re.compile(
     r"|gloo does not support|with gloo",
     re.IGNORECASE,
 )
+_ERRORS_OF_NAME = ("AttributeError", "KeyError", "NameError", "UnboundLocalError")
 _ERRORS_OF_SIZE = ("AssertionError", "IndexError", "KeyError", "RuntimeError", "ValueError")
 
 
@@ -38,7 +39,9 @@ def excuse(evidence: Evidence) -> str | None:
     # The reference still calls FSDP's entry points, so FSDP rejects a bad argument in both runs.
     if _SHARDING_CODE.search(innermost) or not _reference_crashes_alike(evidence, crash):
         return None
-    if on_cpu and _SPEAKS_OF_DEVICES.search(crash.error):
+    # A name that the user's code lacks may be `gpu`, and says nothing of the machine.
+    is_typo = crash.error.startswith(_ERRORS_OF_NAME) and "-packages/" not in innermost
+    if on_cpu and not is_typo and _SPEAKS_OF_DEVICES.search(crash.error):
         return "The program fails on the CPU that stands in for a GPU, and may work on a real one."
     # So does a library's own code for FSDP, such as accelerate's choice of the units.
     for_fsdp = [_is_a_librarys_fsdp_code(*frame) for frame in frames]

@@ -38,6 +38,7 @@ from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
 from shardcheck.parallel import current_topology
+from shardcheck.parallel.fsdp import is_fsdp_module
 from shardcheck.record.autograd import in_backward
 from shardcheck.record.collectives import calling_unit, watch_collectives
 from shardcheck.record.hooks import listen
@@ -188,12 +189,10 @@ class Recorder:
     # Called by the patches in `hooks.py`.
 
     def follow_thread(self, module: nn.Module | None = None) -> None:
-        """Takes this thread for the loop's, if it builds an optimizer or trains `module`."""
+        """This thread has the loop, if it builds an optimizer or trains a sharded `module`."""
         if threading.current_thread() is self.rank.thread or not self._state.is_idle:
             return
-        if module is None or (
-            torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
-        ):
+        if module is None or (torch.is_grad_enabled() and _is_sharded_and_trains(module)):
             self.rank.thread = threading.current_thread()
 
     @_guarded
@@ -405,6 +404,11 @@ class Recorder:
         if unit and self._state not in (State.EVALUATION, State.EVALUATED):
             self._collectives.append((call.operation, call.nbytes))
         self.rank.emit(replace(call, unit=unit))
+
+
+def _is_sharded_and_trains(module: nn.Module) -> bool:
+    trains = any(each.requires_grad for each in module.parameters())
+    return trains and any(map(is_fsdp_module, module.modules()))
 
 
 def _are_meta(tree: object) -> bool:

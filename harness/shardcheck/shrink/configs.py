@@ -108,20 +108,26 @@ def updated(config: Any, changes: ConfigDict) -> Any:
             return config
     if isinstance(config, Mapping):
         return type(config)({**config, **changes})  # type: ignore[call-arg]
+    before = _derived(config)
     for name, value in changes.items():
         object.__setattr__(config, name, value)  # A frozen dataclass refuses `setattr`.
-    if dataclasses.is_dataclass(config):
-        _derive_again(config, changes)
+    # `__post_init__` may also scale a batch or a rate each time that it runs. Those come out the
+    # same in both copies, and so only what follows from the new sizes is taken.
+    given = changes.keys() & _constructor_fields(config)
+    for name, value in _derived(config).items():
+        if type(value) in (int, float) and name not in given and value != before.get(name, value):
+            object.__setattr__(config, name, value)
     return config
 
 
-def _derive_again(config: Any, changes: ConfigDict) -> None:
-    """Updates the numbers that a dataclass's `__post_init__` works out from its fields."""
+def _derived(config: Any) -> ConfigDict:
+    """The settings of a copy of a dataclass, on which `__post_init__` has run again."""
     try:
-        rebuilt = dataclasses.replace(config)
-    except Exception:  # It needs an `InitVar`, or rejects the sizes. The model may still take them.
-        return
-    given = {field.name for field in dataclasses.fields(config) if field.init} & changes.keys()
-    for name, value in settings_of(rebuilt).items():
-        if type(value) in (int, float) and name not in given:
-            object.__setattr__(config, name, value)
+        return settings_of(dataclasses.replace(config))
+    except Exception:  # It is no dataclass, needs an `InitVar`, or rejects the sizes.
+        return {}
+
+
+def _constructor_fields(config: Any) -> set[str]:
+    fields = dataclasses.fields(config) if dataclasses.is_dataclass(config) else ()
+    return {field.name for field in fields if field.init}

@@ -14,7 +14,7 @@ LAYER_DROP = 0.25
 
 # Names of settings: the number of layers, lists of layer indices, and numbers of special layers
 # at the start and at the end of the stack.
-COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "nlayers", "num_layers", "depth")
 ANY_COUNT = r"(.*_)?(n|num)_(.*_)?layers?(_per_stack)?|n?layers|(n|num)_blocks|.*coder_layers|depth"
 INDEX_LISTS = (
     r".*_(layer_ids|idxs|indexes|indices)|(moe|mlp_only|cross_attention|index|vace)_layers"
@@ -27,6 +27,9 @@ LEADING_COUNTS = (
     "max_window_layers",
 )
 TRAILING_COUNTS = ("num_kv_shared_layers",)
+# How many of the last layers train, and how many of the first do not. One of each kind must stay.
+_TRAINED = r"(?=.*(layers|blocks)).*(unfr(oz|eez)|trainable|(fine_?)?tun(e|ing)|lora|last).*"
+_FROZEN = r"(?=.*(layers|blocks)).*fr(oz|eez).*"
 
 RULES: Rules = {
     r".*_(period|interval|frequency|freq|sparse_step|layer_step|every_n_layers|window_pattern)": (
@@ -84,10 +87,12 @@ def _member_layers(full: ConfigDict, count: int) -> dict[str, Sequence[int]]:
         if isinstance(value, list | tuple) and re.fullmatch(INDEX_LISTS, name):
             if not _is_per_layer(name, value, count):
                 members[name] = value
-        elif isinstance(value, int) and name in LEADING_COUNTS:
-            members[name] = range(value)
-        elif isinstance(value, int) and name in TRAILING_COUNTS:
+        elif type(value) is not int or value < 0:
+            continue
+        elif name in TRAILING_COUNTS or re.fullmatch(_TRAINED, name):
             members[name] = range(count - value, count)
+        elif name in LEADING_COUNTS or re.fullmatch(_FROZEN, name):
+            members[name] = range(value)
     return members
 
 

@@ -88,6 +88,6 @@ def test_a_placeholder_never_pretends_to_work():
     class Derived(apex.optimizers.FusedLAMB):
         pass
 
-    for call in (kernel[(1,)], apex.optimizers.FusedLAMB, Derived):
+    for call in (kernel[(1,)], kernel.run, apex.optimizers.FusedLAMB, Derived):
         with pytest.raises(NeedsGpu):
-            call([])
+            call(torch.ones(1))

@@ -51,6 +51,29 @@ def test_key_value_heads_still_divide_the_heads(shared, full, tiny):
     assert (config["nheads"], config[shared]) == (4, tiny)
 
 
+@pytest.mark.parametrize("name", ["num_frozen_layers", "freeze_layers", "n_trainable_layers"])
+def test_a_partly_frozen_model_keeps_a_layer_of_each_kind(name):
+    config = shrink({"config": {"dim": 64, "n_layers": 12, name: 8}})["config"]
+
+    assert (config["n_layers"], config[name]) == (2, 1)
+
+
+def test_post_init_follows_the_sizes_and_does_not_scale_the_training_again():
+    @dataclass
+    class Scaled:
+        dim: int = 64
+        n_layers: int = 4
+        accumulation: int = 4
+
+        def __post_init__(self):
+            self.accumulation //= 2
+            self.scale = self.dim**-0.5
+
+    config = shrink({"config": Scaled()})["config"]
+
+    assert (config.accumulation, config.scale) == (2, 32**-0.5)
+
+
 def test_inputs_and_training_settings_beside_the_sizes_stay():
     spared = {
         "vocab_size": 50304,

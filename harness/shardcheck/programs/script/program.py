@@ -93,9 +93,11 @@ def _crash_with_the_training_thread(recorder: Recorder) -> None:
 
     @patched(threading, "excepthook")
     def crash(original: Function, raised: threading.ExceptHookArgs) -> None:
-        if raised.thread is recorder.rank.thread and raised.exc_value:
-            recorder.crashed(raised.exc_value)
-            recorder.rank.crash(raised.exc_value)
+        error = raised.exc_value
+        ends_well = isinstance(error, SystemExit) and not error.code
+        if raised.thread is recorder.rank.thread and error and not ends_well:
+            recorder.crashed(error)
+            recorder.rank.crash(error)
         original(raised)
 
 

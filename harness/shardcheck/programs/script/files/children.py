@@ -27,7 +27,7 @@ _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 _PATH_USE = re.compile(
     rf"""
     {_QUOTED}
-    | (?P<operator> >>? | < | (?:^|(?<=[;&|(\n]))\s*cd(?=\s) )
+    | (?P<operator> >[>|]? | < | (?:^|(?<=[;&|(\n]))\s*cd(?=\s) )
       [ \t]* (?P<path> (?!-|/dev/) (?:{_QUOTED}|[^\s;&|<>()'"\\])+ )
     """,
     re.VERBOSE | re.DOTALL,
@@ -84,8 +84,9 @@ def _with_located_line(command: Any, is_line: bool) -> Any:
     if isinstance(command, str | bytes | os.PathLike):
         return located(os.fsdecode(command)) if is_line else command
     match list(command):
-        case [shell, "-c", str(line), *rest] if os.path.basename(shell) in _SHELLS:  # noqa: PTH119
-            return [shell, "-c", located(line), *rest]
+        case [shell, str(flags), str(line), *rest] if re.fullmatch(r"-[a-z]*c", flags):
+            is_shell = os.path.basename(shell) in _SHELLS  # noqa: PTH119
+            return [shell, flags, located(line) if is_shell else line, *rest]
         case words:
             return words
 

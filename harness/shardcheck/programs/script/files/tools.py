@@ -65,6 +65,8 @@ def _mv(_flags: Flags, paths: list[str]) -> None:
 
 
 def _ln(flags: Flags, paths: list[str]) -> None:
+    if len(paths) == 1:
+        paths = [*paths, "."]
     replaces_link = "n" in flags and len(paths) == 2 and os.path.islink(paths[1])
     for source, target in [(paths[0], paths[1])] if replaces_link else _pairs(paths):
         if "f" in flags and os.path.lexists(target):
@@ -145,8 +147,8 @@ def main(layer: str, own: str, caches: str, name: str, *arguments: str) -> int |
 def _locate(overlay: Overlay, operator: str, *words: str) -> str:
     path = " ".join(words)  # A shell does not split the target of a redirection.
     try:
-        if operator in (">", ">>"):
-            flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if operator == ">" else 0)
+        if operator.startswith(">"):
+            flags = os.O_WRONLY | os.O_CREAT | (0 if operator == ">>" else os.O_TRUNC)
             if not path.startswith("/dev/"):
                 os.close(overlay.open(path, flags, 0o666))
         return overlay.view.find(path).source
