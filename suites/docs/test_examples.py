@@ -16,7 +16,7 @@ from shardcheck.judge.catalogue import CAUSES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These stand for a script or a model of the reader's own.
-PLACEHOLDERS = ("train.py", "package.train", "Qwen/", "HuggingFaceTB/")
+PLACEHOLDERS = ("train.py", "package.train", "Qwen/", "HuggingFaceTB/", "recipe.yaml")
 GATING = ROOT / "docs" / "gating.md"
 # By a part of the command, where only the prose around it gives the exit code.
 EXIT_CODES = {
