@@ -45,6 +45,7 @@ def verify(
     timeout: float | None = None,
     strict: bool | None = None,
     gpu_name: str | None = None,
+    fsdp_optional: bool | None = None,
     gate: Gate | None = None,
     workload: Workload | None = None,
 ) -> Report:
@@ -53,7 +54,9 @@ def verify(
     `gate` also holds its plan against a baseline, and with `workload` its peak memory.
     A scenario that cannot be checked raises `BadInput`.
     """
-    options = with_defaults(world_size, steps, backend, device, timeout, strict, gpu_name)
+    options = with_defaults(
+        world_size, steps, backend, device, timeout, strict, gpu_name, fsdp_optional
+    )
     workload = workload or (gate.workload if gate else None)
     job = jobs.VerifyJob(ScenarioTarget(scenario), options, workload, with_plan=gate is not None)
     return published(check(job, gate))
@@ -84,6 +87,7 @@ def verify_script(
     timeout: float | None = None,
     strict: bool | None = None,
     gpu_name: str | None = None,
+    fsdp_optional: bool | None = None,
     gate: Gate | None = None,
 ) -> Report:
     """Run a script's first optimizer steps with FSDP and without, as `shardcheck run` does.
@@ -93,7 +97,9 @@ def verify_script(
     """
     if isinstance(args, str):
         raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
-    options = with_defaults(world_size, steps, backend, device, timeout, strict, gpu_name)
+    options = with_defaults(
+        world_size, steps, backend, device, timeout, strict, gpu_name, fsdp_optional
+    )
     found = find_script(os.fspath(script), module)
     config_file = None if config is None else os.fspath(config)
     sizes = dict(shrink_set or {})

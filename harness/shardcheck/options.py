@@ -27,6 +27,10 @@ class Options:
     strict: bool = False
     gpu_name: str | None = None
     """What `torch.cuda.get_device_name()` answers where a CPU stands in for the GPU."""
+    fsdp_optional: bool = False
+    """DDP or hand-written parallelism in place of FSDP is not a fault."""
+    compile: str | None = None
+    """The back end with which the FSDP run really compiles. With None it runs eagerly."""
 
     def __post_init__(self) -> None:
         if self.world_size is not None:

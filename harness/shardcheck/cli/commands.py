@@ -12,7 +12,13 @@ import click
 
 from shardcheck import api
 from shardcheck.api import LaunchLine, Target
-from shardcheck.cli.flags import output_flags, run_flags, size_flags, target_flags
+from shardcheck.cli.flags import (
+    fsdp_optional_flag,
+    output_flags,
+    run_flags,
+    size_flags,
+    target_flags,
+)
 from shardcheck.cli.launch_line import ScriptCommandLine
 from shardcheck.cli.output import Outputs, coloured, show
 from shardcheck.data.quantities import parse_size
@@ -26,6 +32,7 @@ from shardcheck.report import files
 @click.command()
 @target_flags
 @size_flags
+@fsdp_optional_flag
 @run_flags
 @output_flags
 def verify(target: Target, workload: Workload | None, options: Options, outputs: Outputs) -> int:
@@ -47,6 +54,7 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
 @click.option("--shrink-set", multiple=True, metavar="NAME=VALUE", help="Shrink, and set a size.")
 @click.option("--show-output", is_flag=True, help="Print what the script printed.")
 @click.option("--log", type=click.Path(path_type=Path), help="Write what the script printed.")
+@fsdp_optional_flag
 @run_flags
 @output_flags
 def run(

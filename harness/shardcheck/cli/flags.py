@@ -23,12 +23,14 @@ def flag_group(name: str, build: Callable[..., object], *flags: Decorator) -> De
     """A decorator that adds `flags` to a click command.
 
     The flags' values go to `build`, and the command receives the result as the argument `name`.
+    So does any other flag of the command that is named like a parameter of `build`.
     """
 
     def decorate(command: Callback) -> Callback:
         @functools.wraps(command)
         def grouped(**values: Any) -> Any:
-            own = {key: values.pop(key) for key in inspect.signature(build).parameters}
+            keys = inspect.signature(build).parameters
+            own = {key: values.pop(key) for key in keys if key in values}
             return command(**values, **{name: build(**own)})
 
         built: Callback = grouped
@@ -125,6 +127,11 @@ run_flags = flag_group(
     ),
     click.option("--strict", is_flag=True, help="Fail on warnings too."),
     click.option("--gpu-name", metavar="NAME", help="What the GPU is called where there is none."),
+)
+
+# Only the commands that train have this. Its value reaches them through `run_flags`.
+fsdp_optional_flag = click.option(
+    "--fsdp-optional", is_flag=True, help="Accept DDP or hand-written parallelism without FSDP."
 )
 
 output_flags = flag_group(

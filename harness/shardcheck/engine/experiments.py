@@ -43,7 +43,12 @@ def check_scenario(scenario: Scenario, options: Options) -> Report:
         extras.append(partial(_joined_batch, scenario))
     if resume := resume_of(scenario):
         extras.append(partial(_resume, scenario, resume))
-    expected = Expectations(scenario.steps, scenario.unused, is_third_party=origin is not None)
+    expected = Expectations(
+        scenario.steps,
+        scenario.unused,
+        is_third_party=origin is not None,
+        fsdp_optional=options.fsdp_optional,
+    )
     check = Check(scenario.name or "scenario", ScenarioProgram(scenario), options, expected, extras)
     gpu_ids = origin.gpu_ids if origin else ()
     report = on_working_devices(check.run, options, scenario.world_size, gpu_ids)

@@ -36,7 +36,9 @@ def check_script(command: ScriptCommand, options: Options, line: LaunchLine) -> 
     _import_once(command)
     ranks = asked or (config.world_size if config else RANKS * min(launch.nodes, RANKS))
     steps = options.steps or DEFAULT_STEPS
-    expected = Expectations(steps, is_third_party=True, is_script=True)
+    expected = Expectations(
+        steps, is_third_party=True, is_script=True, fsdp_optional=options.fsdp_optional
+    )
     check = Check(command.script.name, ScriptProgram(command, steps, config), options, expected)
     try:
         report = on_working_devices(check.run, options, ranks, config.gpu_ids if config else ())

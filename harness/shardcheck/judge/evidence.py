@@ -22,6 +22,8 @@ class Expectations:
     is_third_party: bool = False
     """The program is a script or a stock architecture, so its author could not fill in `unused`."""
     is_script: bool = False
+    fsdp_optional: bool = False
+    """The program may use DDP or hand-written parallelism, and no FSDP."""
 
     def is_unused(self, name: str) -> bool:
         return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in self.unused)
