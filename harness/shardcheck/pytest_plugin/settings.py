@@ -24,7 +24,8 @@ class VerifyDefaults:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        given = {name: config.getoption(f"shardcheck_{name}") for name in _NAMES}
+        # Some options describe one job, and so have a marker keyword but no flag.
+        given = {name: config.getoption(f"shardcheck_{name}", None) for name in _NAMES}
         self._options = Options(**{k: v for k, v in given.items() if v is not None})
         self._before = api.defaults
 
