@@ -57,6 +57,13 @@ class Unfilled:
 
 
 @dataclass(frozen=True)
+class RanksOwnBuffers:
+    """Buffers that a rank may compute for itself, as it does the labels of a contrastive loss."""
+
+    names: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Untied:
     """Tied parameters that were one tensor before wrapping, and are now several."""
 

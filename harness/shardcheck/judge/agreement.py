@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from shardcheck.data.facts import RanksOwnBuffers
 from shardcheck.data.topology import Topology
 from shardcheck.data.trace import Sample, Start, Trace
 
@@ -29,16 +30,28 @@ def first_split(trace: Trace) -> Split | None:
 
 
 def split_at_start(trace: Trace) -> Split | None:
-    """Compares the first weights, and the buffers that training never changes."""
+    """Compares the first weights, and the buffers that should be the same on all ranks."""
     # Running statistics rightly differ by rank. Without a step, any buffer could be such a one.
-    changing = set[str]().union(*(step.changed_buffers for step in trace.rank_steps))
+    free = set[str]().union(*(step.changed_buffers for step in trace.rank_steps))
+    free |= _ranks_own_buffers(trace)
     tensors: list[dict[str, Sample]] = [{} for _ in trace.ranks]
     for rank, held in enumerate(tensors):
         for start in trace.of_rank(rank, Start):
-            constant = {n: b for n, b in start.buffers.items() if trace.steps and n not in changing}
+            constant = {n: b for n, b in start.buffers.items() if trace.steps and n not in free}
             for name, sample in {**start.weights, **constant}.items():
                 held.setdefault(name, sample)
     return split_in(0, tensors)
+
+
+def _ranks_own_buffers(trace: Trace) -> set[str]:
+    """All holders must say so: zeros on one rank may be state that only another has loaded."""
+    own, state = set[str](), set[str]()
+    for rank in range(trace.world_size):
+        named = set[str]().union(*(fact.names for fact in trace.of_rank(rank, RanksOwnBuffers)))
+        held = set[str]().union(*(start.buffers for start in trace.of_rank(rank, Start)))
+        own |= named
+        state |= held - named
+    return own - state
 
 
 def split_in(step: int, samples: Sequence[Mapping[str, Sample]]) -> Split | None:

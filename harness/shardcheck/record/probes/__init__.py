@@ -3,12 +3,13 @@
 from shardcheck.record.probes.bypass import BypassProbe, OutputProbe
 from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
-from shardcheck.record.probes.initialisation import OrderProbe, TieProbe, UnfilledProbe
+from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
 from shardcheck.record.probes.loop import ClippingProbe, OptimizerStateProbe, TokenWeightProbe
 from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
 from shardcheck.record.probes.probe import Probe
 
 IN_FSDP_RUN: tuple[type[Probe], ...] = (
+    BufferProbe,
     BypassProbe,
     CheckpointingProbe,
     OptimizerProbe,

@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardcheck.data.facts import ShardedLate, Unfilled, Untied
+from shardcheck.data.facts import RanksOwnBuffers, ShardedLate, Unfilled, Untied
 from shardcheck.data.finding import Location
 from shardcheck.parallel.parameters import (
     LocalParameter,
@@ -21,7 +22,7 @@ from shardcheck.parallel.parameters import (
     tensor_in,
 )
 from shardcheck.patching.user_code import current_user_line
-from shardcheck.record.arrays import is_packed
+from shardcheck.record.arrays import as_array, is_packed
 from shardcheck.record.probes.probe import Probe
 
 _FEWEST_PACKED = 8
@@ -77,6 +78,29 @@ def _has_filler(tensor: Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
         return math.isnan(abs(tensor.sum().item())) and bool(tensor.isnan().any())
     return tensor.itemsize > 1 and bool((tensor == torch.iinfo(tensor.dtype).max).any())
+
+
+class BufferProbe(Probe):
+    """Tells the buffers that may differ by rank from those that are the model's state.
+
+    A checkpoint keeps one copy of a persistent buffer, so that is state, unless it holds indices
+    or a mask.
+    """
+
+    def start(self) -> None:
+        buffers, names = self.inventory.buffers(), set()
+        for (module, attribute), _ in buffers_of(self.inventory.paths):
+            name = self.inventory.name_of((module, attribute))
+            is_saved = attribute not in module._non_persistent_buffers_set
+            if name in buffers and (not is_saved or _are_whole_numbers(buffers[name])):
+                names.add(name)
+        if names:
+            self.emit_once(RanksOwnBuffers(frozenset(names)))
+
+
+def _are_whole_numbers(tensor: Tensor) -> bool:
+    values = as_array(tensor)
+    return values.dtype.kind in "biu" or np.array_equal(values, values.round())
 
 
 class TieProbe(Probe):

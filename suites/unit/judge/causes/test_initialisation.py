@@ -45,6 +45,15 @@ def test_a_buffer_must_start_alike_on_all_ranks_unless_training_changes_it():
     assert case.is_clean()
 
 
+def test_a_buffer_may_differ_by_rank_if_every_rank_computes_its_own():
+    case = Case()
+    case.fsdp.buffer("labels", [1.0, 2.0])
+    case.fsdp.own_buffers("labels", rank=1)
+    assert case.finding().cause == "replica-init"
+    case.fsdp.own_buffers("labels", rank=0)
+    assert case.is_clean()
+
+
 def test_a_parameter_that_trains_outside_the_units_is_unsynced_however_it_began():
     case = Case(outside=[HEAD])
     case.fsdp.holds(HEAD, [1.0, 2.0])
