@@ -94,11 +94,6 @@ def move_to_cpu(place: DeviceMap) -> None:
     without_device_ids = converting(2, "device_ids", returning(None))
     patch(nn.parallel.DistributedDataParallel, "__init__", without_device_ids)
     patch(dist, "barrier", without_device_ids)
-    # NCCL accepts an output in which the ranks' tensors are stacked or concatenated, and gloo only
-    # the latter. Flattened, the two are the same.
-    for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
-        patch(dist, name, converting(0, "output_tensor", _flat))
-        patch(dist, name, converting(1, "input_tensor", _flat))
 
 
 def wrap_gpu_indices(count: int, ranks: int) -> DeviceMap:
@@ -169,7 +164,3 @@ def patch_factory(name: str, wrapper: Function) -> None:
     patch(torch, name, wrapper)
     if operator:
         _builtins._register_builtin(getattr(torch, name), operator)
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.view(-1) if tensor.is_contiguous() else tensor

@@ -8,11 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardcheck.fake_cuda.attention import attend_on_dtensors
+from shardcheck.fake_cuda.devices import DeviceMap
+from shardcheck.fake_cuda.dtensor_random import track_random_operators
+from shardcheck.fake_cuda.nccl import imitate_nccl
 from shardcheck.patching import Function, override, override_kernel, patch, returning, when_imported
 
 
-def add_cuda_kernels(note: Callable[[str], None]) -> None:
+def add_cuda_kernels(place: DeviceMap) -> None:
+    note = place.note
     mask_dropout()
+    attend_on_dtensors()
+    track_random_operators(place)
+    imitate_nccl()
     when_imported("torch.nn.attention.flex_attention", _train_flex_attention, note)
 
     def sync_batch_norm(original: Function, norm: nn.SyncBatchNorm, input: Tensor) -> Any:

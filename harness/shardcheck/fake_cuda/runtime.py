@@ -20,7 +20,7 @@ def imitate_cuda(place: DeviceMap, gpu_name: str | None = None) -> None:
     show_cuda_devices(place)
     patch(Tensor, "record_stream", returning(None))
     _patch_mixed_precision(place)
-    patch(torch.nn.attention, "sdpa_kernel", converting(0, "backends", _with_math_backend))
+    patch(torch.nn.attention, "sdpa_kernel", converting(0, "backends", _with_cpu_backends))
     # `fork_rng` would save and restore the RNG state of each GPU that it is given.
     patch(torch.random, "fork_rng", converting(0, "devices", returning([])))
 
@@ -65,7 +65,9 @@ def _in_float32_under_autocast(function: Function, *args: Any, **kwargs: Any) ->
     return function(*map(upcast, args), **{key: upcast(value) for key, value in kwargs.items()})
 
 
-def _with_math_backend(backends: Any) -> list[SDPBackend]:
-    """A script may allow only attention backends that the CPU lacks, so add a fallback."""
+def _with_cpu_backends(backends: Any) -> list[SDPBackend]:
+    """A script may allow only attention backends that the CPU lacks, so add those that it has."""
     listed = backends if isinstance(backends, list) else [backends]
-    return list(dict.fromkeys([*listed, SDPBackend.MATH]))
+    # Context parallelism needs a fused kernel.
+    fused = [SDPBackend.FLASH_ATTENTION] if set(listed) - {SDPBackend.MATH} else []
+    return list(dict.fromkeys([*listed, *fused, SDPBackend.MATH]))

@@ -16,6 +16,7 @@ from shardcheck.data.finding import Location
 from shardcheck.data.layout import Layout
 from shardcheck.data.memory import Memory
 from shardcheck.errors import BadInput
+from shardcheck.fake_cuda.attention import attend_on_dtensors
 from shardcheck.fake_cuda.devices import DeviceMap
 from shardcheck.fake_cuda.gpu_libraries import replace_gpu_libraries
 from shardcheck.fake_cuda.runtime import imitate_cuda
@@ -223,6 +224,7 @@ def _become_rank_zero(world_size: int, workload: Workload) -> None:
     enable_fsdp_on_cpu()
     set_ranks_per_node(per_node)
     fuse_attention()
+    attend_on_dtensors()
     if not workload.cpu_kernels:
         use_gpu_defaults()
     join_fake_group(world_size)

@@ -83,6 +83,6 @@ def pretend_gpu(rank: Rank, place: DeviceMap) -> None:
     """Lets a program that was written for CUDA run in this rank, which has no GPU."""
     rank.emit(PretendGpu())
     imitate_cuda(place, rank.placement.gpu_name)
-    add_cuda_kernels(place.note)
+    add_cuda_kernels(place)
     replace_gpu_libraries(place.note)
     on_fake_cuda.apply(place)
