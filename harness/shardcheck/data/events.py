@@ -1,8 +1,8 @@
-"""What the launcher logs of each rank, whatever it computes: its collectives, and how it ended."""
+"""What the launcher logs of each rank, whatever it computes: its communication, and its ending."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shardcheck.data.finding import Location
 
@@ -25,6 +25,47 @@ class Collective:
         same_unit = self.unit == other.unit or None in (self.unit, other.unit)
         same_data = self.numel is None or (self.numel, self.dtype) == (other.numel, other.dtype)
         return self.operation == other.operation and same_data and same_unit
+
+
+class Channel(NamedTuple):
+    """One rank's end of a line. Sends and recvs at its two ends are paired in their order."""
+
+    operation: Literal["send", "recv"]
+    group: str
+    peer: int | None
+    tag: int
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A send or a recv. A rank logs it beforehand, and may wait for it much later."""
+
+    operation: Literal["send", "recv"]
+    group: str
+    peer: int | None
+    """The global rank at the other end. None for a recv from any rank."""
+    tag: int
+    numel: int
+    dtype: str
+    nbytes: int
+    location: Location | None
+
+    @property
+    def channel(self) -> Channel:
+        return Channel(self.operation, self.group, self.peer, self.tag)
+
+    def channel_of_peer(self, rank: int) -> Channel:
+        """The other end, if `rank` made this call."""
+        return Channel("recv" if self.operation == "send" else "send", self.group, rank, self.tag)
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """A rank cannot go on until this transfer is over."""
+
+    transfer: Transfer
+    index: int
+    """Its position among the rank's transfers on that channel."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +108,17 @@ class RankLog:
     """The rank's calls in order, for each process group. The key is its name and its members."""
     ending: Ending | None = None
     output: bytes = b""
+    transfers: dict[Channel, list[Transfer]] = field(default_factory=dict)
+    awaited: dict[Channel, Awaited] = field(default_factory=dict)
+    """On each channel, the furthest transfer that the rank has waited for."""
+
+    def add_transfer(self, event: Transfer | Awaited) -> None:
+        if isinstance(event, Transfer):
+            self.transfers.setdefault(event.channel, []).append(event)
+            return
+        channel = event.transfer.channel
+        if channel not in self.awaited or self.awaited[channel].index < event.index:
+            self.awaited[channel] = event
 
     def calls_in(self, collective: Collective) -> list[Collective]:
         """This rank's calls in the process group of `collective`."""
@@ -113,3 +165,31 @@ def disagreements(logs: Sequence[RankLog]) -> list[Disagreement]:
                 found.append(disagreement)
                 break
     return found
+
+
+def unanswered(logs: Sequence[RankLog], rank: int) -> Awaited | None:
+    """A transfer that the rank waits for, and whose other half has not been started."""
+    for awaited in logs[rank].awaited.values():
+        if awaited.index >= count_answers(logs, rank, awaited.transfer):
+            return awaited
+    return None
+
+
+def count_answers(logs: Sequence[RankLog], rank: int, call: Transfer) -> int:
+    """At most how many of the transfers on `call`'s channel have their other half."""
+    far = call.channel_of_peer(rank)
+    if call.peer is None:
+        return sum(len(log.transfers.get(far, ())) for log in logs)
+    theirs = logs[call.peer].transfers
+    return len(theirs.get(far, ())) + len(theirs.get(far._replace(peer=None), ()))
+
+
+def other_size(logs: Sequence[RankLog], rank: int, call: Transfer, index: int) -> Transfer | None:
+    """The other half of the rank's transfer number `index`, if that has another size."""
+    if call.peer is None:
+        return None
+    receiver = call.peer if call.operation == "send" else rank
+    if Channel("recv", call.group, None, call.tag) in logs[receiver].transfers:
+        return None  # A recv from any rank leaves open which calls are paired.
+    theirs = logs[call.peer].transfers.get(call.channel_of_peer(rank), ())
+    return theirs[index] if index < len(theirs) and theirs[index].nbytes != call.nbytes else None

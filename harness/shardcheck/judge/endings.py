@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterator
 
-from shardcheck.data.events import Ending, disagreements
+from shardcheck.data.events import Ending, Transfer, disagreements, unanswered
 from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import CheckName, Symptom
 from shardcheck.judge.phrases import at, ranks_named
@@ -56,7 +56,7 @@ def failures(trace: Trace, check: CheckName) -> Iterator[Symptom]:
 
 
 def _waiting(trace: Trace) -> str:
-    """A line for each collective that some of its members had not entered."""
+    """A line for each collective, send and recv that another rank had not joined."""
     lines = ""
     for found in disagreements(trace.ranks):
         call = next(iter(found.entered.values()))
@@ -65,7 +65,18 @@ def _waiting(trace: Trace) -> str:
                 f"\nThe {call.operation}{at(call.location)} on {ranks_named(found.entered)} "
                 f"waits for {ranks_named(absent)}."
             )
+    for rank in range(trace.world_size):
+        if awaited := unanswered(trace.ranks, rank):
+            transfer = awaited.transfer
+            lines += (
+                f"\nThe {transfer.operation}{at(transfer.location)} on rank {rank} "
+                f"waits for {peer_named(transfer)}."
+            )
     return lines
+
+
+def peer_named(transfer: Transfer) -> str:
+    return "any rank" if transfer.peer is None else f"rank {transfer.peer}"
 
 
 def describe(trace: Trace, rank: int, ending: Ending) -> tuple[str, str]:

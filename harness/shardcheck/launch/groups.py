@@ -1,5 +1,6 @@
 """A rank's default process group, and the group that carries shardcheck's own CPU tensors."""
 
+import contextlib
 import functools
 from datetime import timedelta
 
@@ -47,3 +48,15 @@ def cpu_group() -> dist.ProcessGroup | None:
 
 def group_for(tensor: torch.Tensor) -> dist.ProcessGroup | None:
     return _cpu_group if tensor.is_cpu else None
+
+
+def announce_finished(rank: int) -> None:
+    """Under torchrun the store may have gone with its node, and then no rank is left to tell."""
+    if _store is not None:
+        with contextlib.suppress(RuntimeError):
+            _store.add(f"finished {rank}", 1)
+
+
+def has_finished(rank: int) -> bool:
+    assert _store is not None
+    return _store.add(f"finished {rank}", 0) > 0

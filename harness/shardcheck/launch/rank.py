@@ -104,6 +104,8 @@ class Rank:
             os._exit(1)
         if self.link:
             self.link.close()
+        if ending == Ending("finished"):
+            groups.announce_finished(self.index)
         flush_output()
         self.emit(Imported([name for name in imported_libraries() if name not in _inherited]))
         self.emit(ending)

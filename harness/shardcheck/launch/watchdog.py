@@ -2,7 +2,8 @@
 
 A collective cannot complete until every member has entered it, and each rank announces its
 collectives beforehand. So a run is deadlocked exactly when every rank that has not finished
-stands still behind a collective which some member has not entered.
+stands still behind a collective which some member has not entered, or waits for a send or a recv
+whose other half has not been started.
 """
 
 import tempfile
@@ -10,7 +11,17 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from shardcheck.data.events import Collective, Ending, Heartbeat, RankLog, disagreement_at
+from shardcheck.data.events import (
+    Awaited,
+    Collective,
+    Ending,
+    Heartbeat,
+    RankLog,
+    Transfer,
+    disagreement_at,
+    other_size,
+    unanswered,
+)
 from shardcheck.errors import BadInput
 from shardcheck.launch.forks import Forks
 from shardcheck.launch.placement import Placement, UnusableGpus
@@ -55,6 +66,12 @@ class _Run:
                 calls.append(self._interned.setdefault(event, event))
                 found = disagreement_at(self.logs, event, len(calls) - 1)
                 self.has_conflict |= found is not None and found.is_conflict
+            case Transfer():
+                log.add_transfer(event)
+                index = len(log.transfers[event.channel]) - 1
+                self.has_conflict |= other_size(self.logs, rank, event, index) is not None
+            case Awaited():
+                log.add_transfer(event)
             case Ending():
                 # The first ending counts, but the loss of its node explains a rank's error.
                 if log.ending is None or (event.kind == "lost" and not self.is_over):
@@ -85,13 +102,13 @@ class _Run:
         return None
 
     def is_blocked(self, rank: int, beats: int = _DEADLOCK_BEATS) -> bool:
-        """Whether the rank stands still behind a collective that some member has not entered."""
+        """Whether the rank stands still behind a call that another rank has yet to join."""
         still = self._heartbeats.get(rank)
         is_silent = time.monotonic() > self._heard_at[rank] + _SILENT_SECONDS
         stands_still = is_silent or (still is not None and still.beats >= beats)
         if not stands_still or (still and still.on_link):
             return False
-        return any(
+        return unanswered(self.logs, rank) is not None or any(
             disagreement_at(self.logs, calls[-1], len(calls) - 1)
             for calls in self.logs[rank].collectives.values()
         )

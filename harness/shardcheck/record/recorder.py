@@ -49,6 +49,7 @@ from shardcheck.record.probes.probe import Probe
 from shardcheck.record.randomness import random_digest
 from shardcheck.record.step import Snapshot, StepRecord, gradient_norms
 from shardcheck.record.stopping import StopPolicy
+from shardcheck.record.transfers import TransferWatcher
 from shardcheck.record.trees import tensors_in
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
@@ -123,6 +124,7 @@ class Recorder:
         self._closed_steps = self._skipped_steps = self._optimizers_built = 0
         listen(self)
         watch_collectives(self._note_collective)
+        TransferWatcher(rank.emit, self._is_past_the_end, self.close_step)
 
     @property
     def _state(self) -> State:
@@ -392,6 +394,12 @@ class Recorder:
         point = ComparisonPoint(kind, step, self._inventory, self._precision, names, norms)
         for oracle in self._oracles:
             oracle.compare(point)
+
+    def _is_past_the_end(self) -> bool:
+        """Whether closing the current step would end the rank."""
+        skipped = self._skipped_steps + self._step.skipped
+        taken = self._closed_steps + 1 - skipped
+        return self._step.is_complete and self.stop_policy.is_due(taken, skipped)
 
     def _trainable(self) -> list[str]:
         parameters = self._inventory.parameters

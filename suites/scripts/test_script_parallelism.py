@@ -1,0 +1,65 @@
+"""Every parallelism runs on a CPU, and a pipeline that hangs is explained."""
+
+import re
+
+import pytest
+
+from fixtures.scripts import check, set_ups
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", set_ups("gpu_parallelism.py", {"nccl_collectives"}))
+def test_code_for_cuda_and_nccl_gets_their_results(name):
+    report = check("gpu_parallelism.py", name, steps=2, device="cpu")
+
+    assert report.ok, f"{report}\n{report.output}"
+
+
+def pipeline(name, *args, ranks=2):
+    return check("pipelines.py", name, *args, steps=2, world_size=ranks, fsdp_optional=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("two_optimizers", 2),
+        pytest.param("gpipe", 2, marks=slow),
+        pytest.param("one_forward_one_backward", 4, marks=slow),
+        pytest.param("interleaved", 3, marks=slow),
+        pytest.param("ring", 3, marks=slow),
+        pytest.param("slow_with_open_transfers", 2, marks=slow),
+    ],
+)
+def test_a_correct_pipeline_is_no_deadlock(name, ranks):
+    report = pipeline(name, ranks=ranks)
+
+    assert (report.checks["completes"], report.steps) == ("pass", 2), str(report)
+
+
+LINE = r"at \S*pipelines\.py:\d+"
+HANGS = {
+    "other_size": f"0: send number 1 to rank 1, of 64 .*{LINE}.*1: recv number 1 .* of 32 .*{LINE}",
+    "one_send_too_many": f"0: waits in send number 3 .*{LINE}; .* 2 .*1: waits in barrier {LINE}",
+    "other_micro_batches": f"0: waits in recv .*{LINE}.*1: waits in recv .*{LINE}",
+    "both_receive_first": f"0: waits in recv number 1 .*{LINE}.*1: waits in recv number 1 ",
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name == "one_send_too_many" else slow) for name in HANGS],
+)
+def test_a_hang_names_the_ranks_and_lines(name):
+    report = pipeline(name)
+
+    assert report.causes == ["collective-mismatch"], str(report)
+    assert re.search(HANGS[name], report.findings[0].message, re.DOTALL), str(report)
+
+
+@slow
+@pytest.mark.parametrize("name", HANGS)
+def test_its_twin_completes(name):
+    report = pipeline(name, "--fixed")
+
+    assert (report.checks["completes"], report.steps) == ("pass", 2), str(report)
