@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from shardcheck.data.facts import StepCollectives
+from shardcheck.data.forward import TensorParallel
 from shardcheck.data.trace import Step, Trace
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.judge.endings import culprit
@@ -24,6 +25,7 @@ from shardcheck.programs.scenario.program import (
     UntilSaved,
     resume_of,
 )
+from shardcheck.programs.twin import TwinRun
 from shardcheck.report.model import Report
 from shardcheck.scenario import Resume, Scenario
 
@@ -73,7 +75,7 @@ class Check:
         evidence = runner.side_by_side(
             "training with and without FSDP", Run(self.program), self.program
         )
-        for experiment in (*self.extras, _train_mode, _control):
+        for experiment in (*self.extras, _twin, _train_mode, _control):
             evidence = experiment(runner, evidence)
         report = judge(evidence, runner.blank_report)
         if not evidence.layout.parameters:
@@ -109,6 +111,14 @@ def _resume(scenario: Scenario, resume: Resume, runner: "Runner", evidence: Evid
     if saved.finished:
         (restored,) = runner.launch("resuming", Run(Restored(scenario, resume, folder)))
     return replace(evidence, resumption=Resumption(resume.after or 0, saved, restored))
+
+
+def _twin(runner: "Runner", evidence: Evidence) -> Evidence:
+    """Does a tensor-parallel model compute the function of the unsharded one?"""
+    if not (evidence.fsdp.first(TensorParallel) and evidence.fsdp.steps):
+        return evidence
+    (trace,) = runner.launch("comparing with the unsharded model", TwinRun(runner.check.program))
+    return replace(evidence, twin=trace)
 
 
 def _train_mode(runner: "Runner", evidence: Evidence) -> Evidence:

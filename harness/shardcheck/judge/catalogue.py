@@ -9,7 +9,10 @@ import importlib
 from shardcheck.judge.cause import Cause
 
 # The modules of `causes/`, in the order in which their findings are listed.
-_MODULES = "checkpointing coordination forward gradients initialisation optimizers wrapping static"
+_MODULES = (
+    "checkpointing coordination forward gradients initialisation optimizers tensor_parallel "
+    "wrapping static"
+)
 
 CAUSES: dict[str, Cause] = {}
 for _name in _MODULES.split():

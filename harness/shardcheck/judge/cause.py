@@ -30,7 +30,7 @@ ComparisonCheck = Literal["loss-curve", "gradients-match", "updates-match"]
 """The checks that are a direct comparison with the reference."""
 _HealthCheck = Literal["gradients-arrive", "weights-change", "ranks-agree", "finite", "completes"]
 _FeatureCheck = Literal["sharded", "checkpointing", "precision", "resume", "joined-batch"]
-CheckName = Literal[ComparisonCheck, _HealthCheck, _FeatureCheck]
+CheckName = Literal[ComparisonCheck, _HealthCheck, _FeatureCheck, "forward-matches"]
 """Every check that the judge reports. Only a diagnosis can fail `checkpointing` or `precision`."""
 
 # The usual values of `Diagnosis.explains`.

@@ -77,6 +77,8 @@ class Evidence:
     resumption: Resumption | None = None
     in_train_mode: Trace | None = None
     """The FSDP run again in train mode. Run only if eval mode may have disabled checkpointing."""
+    twin: Trace | None = None
+    """One step beside the unsharded twin. Run only if the model is tensor-parallel."""
 
     @property
     def fsdp(self) -> Trace:

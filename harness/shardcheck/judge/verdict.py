@@ -16,6 +16,7 @@ from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.crashes import excuse
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.folding import fold
+from shardcheck.judge.forward import forward_matches, forward_notes
 from shardcheck.judge.inconclusive import doubts_about
 from shardcheck.judge.resume import resume
 from shardcheck.report.model import Outcome, Report
@@ -79,6 +80,8 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         "finite": checks.finite(evidence) if stepped else None,
         "completes": None if is_excused else endings.failures(evidence.fsdp, "completes"),
     }
+    if evidence.twin:
+        results["forward-matches"] = forward_matches(evidence.twin)
     if evidence.resumption:
         results["resume"] = resume(evidence.fsdp, evidence.resumption)
     if evidence.joined:
@@ -108,6 +111,7 @@ def _curve(trace: Trace) -> tuple[float | None, ...]:
 
 def _notes(evidence: Evidence) -> Iterator[str]:
     yield from (note.text for note in evidence.fsdp.each(Note))
+    yield from forward_notes(evidence.twin)
     if skipped := len(evidence.fsdp.steps) - len(evidence.optimizer_steps):
         yield f"The loss scaler skipped {skipped} of the steps."
     if evidence.fsdp.finished and 0 < len(evidence.fsdp.steps) < evidence.expected.steps:

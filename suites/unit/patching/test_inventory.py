@@ -62,6 +62,7 @@ def the_rarer_patches():
     from shardcheck.hf.config.training import wrap_exactly
     from shardcheck.launch import on_gpu
     from shardcheck.launch.placement import Placement
+    from shardcheck.oracles.twin.watch import TwinWatch
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
     from shardcheck.programs.script.config import _note_trainer_overrides
@@ -74,6 +75,7 @@ def the_rarer_patches():
     _reduce_scatter_as_asked()
     pretrained.weigh_before_loading(print)
     add_units(())
+    TwinWatch(print)
     watcher = _Watcher(SimpleNamespace(index=0, placement=Placement("gloo", 1)), print)
     watcher._await_import("HF_HOME")
     _given("torchrun", [])

@@ -3,6 +3,7 @@
 from shardcheck.record.probes.bypass import BypassProbe, OutputProbe
 from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
+from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
 from shardcheck.record.probes.loop import ClippingProbe, OptimizerStateProbe, TokenWeightProbe
 from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
@@ -12,6 +13,7 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     BufferProbe,
     BypassProbe,
     CheckpointingProbe,
+    DeclaredProbe,
     OptimizerProbe,
     OrderProbe,
     OutputProbe,

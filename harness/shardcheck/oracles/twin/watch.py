@@ -1,0 +1,84 @@
+"""Compares each tensor-parallel model's first training pass. See [Note: The unsharded twin]."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardcheck.data.forward import TwinSkipped
+from shardcheck.errors import reason_of
+from shardcheck.oracles.twin.recording import CannotFollow, Recording
+from shardcheck.oracles.twin.search import compare_with_twin
+from shardcheck.oracles.twin.set_up import SetUp
+from shardcheck.patching import Function, converting, patch, returning
+from shardcheck.record.autograd import in_backward
+
+_DROPOUTS = (
+    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
+    *("alpha_dropout", "feature_alpha_dropout"),
+)
+
+
+class TwinWatch:
+    """Construct it before the recorder, which then takes the twin for a part of the model."""
+
+    def __init__(self, emit: Callable[[object], None]) -> None:
+        self.set_up = SetUp()
+        """A dispatch mode, under which the program must run."""
+        self.has_compared = False
+        self._emit = emit
+        self._seen: set[nn.Module] = set()
+        self._running = threading.local()
+        patch(nn.Module, "_call_impl", self._call)
+        for name in _DROPOUTS:
+            patch(nn.functional, name, _without_dropout)
+        no_dropout = converting(4, "dropout_p", returning(0.0))
+        patch(nn.functional, "scaled_dot_product_attention", no_dropout)
+
+    def _call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._running, "model", None) is not None or in_backward():
+            return original(module, *args, **kwargs)
+        self._running.model = module
+        try:
+            with self.set_up.paused():
+                if not self._is_due(module):
+                    return original(module, *args, **kwargs)
+                self._seen.add(module)
+                recording = Recording(module)
+                with recording.watching():
+                    output = original(module, *args, **kwargs)
+                if any(map(recording.is_parallel, recording.paths)):
+                    self._compare(recording)
+                return output
+        finally:
+            self._running.model = None
+
+    def _is_due(self, module: nn.Module) -> bool:
+        if module in self._seen or not torch.is_grad_enabled():
+            return False
+        # Under FSDP1 the DTensors are hidden in flat parameters.
+        weights = list(module.parameters())
+        is_sharded = any(isinstance(w, DTensor) or hasattr(w, "_is_flat_param") for w in weights)
+        return is_sharded and not any(weight.is_meta for weight in weights)
+
+    def _compare(self, recording: Recording) -> None:
+        self.has_compared = True
+        try:
+            if recording.is_parallel(recording.root) and len(recording.paths) == 1:
+                raise CannotFollow("the program calls the sharded layers, not a model around them")
+            with torch.no_grad():
+                if recording.gather():
+                    self._emit(compare_with_twin(recording, self.set_up))
+        except CannotFollow as reason:
+            self._emit(TwinSkipped(str(reason)))
+        except Exception as error:
+            # A model may hold anything, such as a tensor subclass that cannot be gathered.
+            self._emit(TwinSkipped(f"the model could not be copied ({reason_of(error)})"))
+
+
+def _without_dropout(original: Function, input: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+    """Whole tensors and shards draw different masks."""
+    return input
