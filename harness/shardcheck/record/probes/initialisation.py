@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.data.facts import RanksOwnBuffers, ShardedLate, Unfilled, Untied
@@ -121,6 +122,9 @@ class TieProbe(Probe):
 
     def before_to_empty(self, module: nn.Module) -> None:
         self._remember(module)
+        # A DTensor is swapped in place. That keeps its ties, and fails if it has a weak reference.
+        for tensor in [each for each in self._tokens if isinstance(each, DTensor)]:
+            del self._tokens[tensor]
         if any(tensor_in(slot).is_meta for slot in slots_under(module)):
             self._emptied.update(dict.fromkeys(slots_under(module), current_user_line()))
 
