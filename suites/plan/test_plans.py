@@ -6,8 +6,11 @@ from dataclasses import replace
 
 import pytest
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from fixtures import plans
 from fixtures.plans import EMBEDDING, LAYER, Layer, per_layer, root_only, shard_layers
@@ -151,3 +154,20 @@ def test_a_config_is_planned_through_accelerate_and_trainer(cli, config):
     assert result.exit_code == 0
     assert "LlamaDecoderLayer     32     202.38M" in result.stdout
     assert "reduce-scatters" in result.stdout
+
+
+def test_the_plan_shows_the_mesh():
+    def wrap(model):
+        mesh = init_device_mesh(device().type, (4, 2), mesh_dim_names=("dp", "tp"))
+        for layer in model.layers:
+            linear = next(each for each in layer.modules() if isinstance(each, nn.Linear))
+            parallelize_module(linear, mesh["tp"], ColwiseParallel(output_layouts=Replicate()))
+            fully_shard(layer, mesh=mesh["dp"])
+        return fully_shard(model, mesh=mesh["dp"])
+
+    report = make_plan(replace(per_layer, wrap=wrap), world_size=8)
+
+    assert report.ok, str(report)
+    assert "FSDP2 x TP, 5 units, mesh dp=4 x tp=2, 8 ranks" in str(report)
+    shown = {"kinds": ["FSDP2", "TP"], "mesh": {"dp": 4, "tp": 2}}
+    assert report.to_dict()["parallelism"] == report.to_dict()["plan"]["parallelism"] == shown

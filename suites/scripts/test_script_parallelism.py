@@ -1,5 +1,6 @@
 """Every parallelism runs on a CPU, and a pipeline that hangs is explained."""
 
+import math
 import re
 
 import pytest
@@ -63,3 +64,23 @@ def test_its_twin_completes(name):
     report = pipeline(name, "--fixed")
 
     assert (report.checks["completes"], report.steps) == ("pass", 2), str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "heading"),
+    [
+        ("sharded_tensor_parallel", "FSDP2 x TP, 3 units, mesh data=2 x model=2, 4 ranks"),
+        pytest.param("hybrid", "FSDP1, 3 units, mesh dp_replicate=2 x dp_shard=2, 4 ", marks=slow),
+        pytest.param("replicated", "DDP, 4 ranks", marks=slow),
+        pytest.param("stages", "FSDP2 x PP, 1 unit, mesh pp=2 x dp=2, 4 ranks", marks=slow),
+        pytest.param("context", "FSDP2 x CP, 3 units, mesh dp=2 x cp=2, 4 ranks", marks=slow),
+        pytest.param("experts", "EP, mesh ep=4, 4 ranks", marks=slow),
+    ],
+)
+def test_the_report_shows_the_mesh(name, heading):
+    report = check("meshes.py", name, steps=2, world_size=4, fsdp_optional=True)
+
+    assert f"meshes.py: {heading}" in str(report)
+    assert report.checks["completes"] == "pass", str(report)
+    assert report.to_dict()["parallelism"]["kinds"] == heading.split(",")[0].split(" x ")
+    assert math.prod(report.to_dict()["parallelism"]["mesh"].values()) == 4

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from shardcheck.data.parallelism import Parallelism
+
 ROOT = "(root)"
 DRY_RUN = "fake"
 """The backend of a report for which no real rank ran."""
@@ -74,6 +76,7 @@ class Plan:
     collectives: Mapping[str, Traffic] | None = None
     """The collectives of one step, by kind. None if no step could be recorded."""
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)
+    parallelism: Parallelism = field(default_factory=Parallelism, compare=False)
 
     @property
     def unit_count(self) -> int:

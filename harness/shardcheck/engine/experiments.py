@@ -6,6 +6,7 @@ from functools import partial
 
 from shardcheck.data.facts import StepCollectives
 from shardcheck.data.forward import TensorParallel
+from shardcheck.data.parallelism import Parallelism, combined
 from shardcheck.data.trace import Step, Trace
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.judge.endings import culprit
@@ -82,7 +83,8 @@ class Check:
             return report
         sent = evidence.fsdp.of_rank(0, StepCollectives)
         calls = sent[-1].calls if sent else None
-        return replace(report, plan=plan_from(evidence.layout, placement.world_size, calls))
+        report = replace(report, plan=plan_from(evidence.layout, placement.world_size, calls))
+        return report.with_parallelism(combined(evidence.fsdp.each(Parallelism)))
 
 
 def _joined_batch(scenario: Scenario, runner: "Runner", evidence: Evidence) -> Evidence:

@@ -1,4 +1,4 @@
-"""How each parallelism lays a model out over the ranks. `fsdp.py` is the only one so far.
+"""How each parallelism lays a model out over the ranks.
 
 The other packages learn the layout from two places: the `region` of each `LocalParameter`, and
 `current_topology`.

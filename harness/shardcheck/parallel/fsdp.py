@@ -121,6 +121,12 @@ class Fsdp1Unit:
     def compute_device(self) -> torch.device:
         return torch.device(self._wrapper.compute_device)
 
+    @property
+    def groups(self) -> tuple[Any, ...]:
+        """Its process groups: that of the replicas if it is hybrid, and that of the shards."""
+        across_nodes = getattr(self._wrapper, "_inter_node_pg", None)
+        return tuple(filter(None, (across_nodes, self._wrapper.process_group)))
+
     def wait_for_gradients(self) -> None:
         """FSDP1 has already waited for its reductions when backward returns."""
 
@@ -166,6 +172,11 @@ class Fsdp2Unit:
     @property
     def compute_device(self) -> torch.device:
         return torch.device(self.core.device)
+
+    @property
+    def groups(self) -> tuple[Any, ...]:
+        names = ("replicate_process_group", "shard_process_group")
+        return tuple(filter(None, (getattr(self.core.mesh_info, name, None) for name in names)))
 
     def wait_for_gradients(self) -> None:
         """After `set_is_last_backward(False)`, backward ends while its reduce-scatter runs."""

@@ -2,11 +2,12 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardcheck.data.parallelism import KINDS, Parallelism
 from shardcheck.data.plan import NAME_LISTS, Plan, Traffic, UnitGroup
 from shardcheck.errors import BadInput
 from shardcheck.options import Workload
@@ -47,6 +48,9 @@ def serialize(baseline: Baseline) -> str:
         "units": {group.name: _group_to_json(group) for group in plan.units},
         **{name: sorted(getattr(plan, name)) for name in NAME_LISTS},
     }
+    if plan.parallelism.splits_the_model:
+        document["mesh"] = dict(plan.parallelism.mesh)
+        document["parallelism"] = list(plan.parallelism.kinds)
     if peak := baseline.peak:
         chosen = {name: value for name, value in asdict(peak.workload).items() if value}
         document["memory"] = {**asdict(peak), "workload": chosen}
@@ -112,7 +116,7 @@ def _parse(text: str, path: Path) -> Baseline:
     if version != VERSION:
         raise ValueError(f"no format has the version {version}")
     known = {"version", "ranks", "parameters", "collectives", "units", "memory", *NAME_LISTS}
-    _require_only(known, document)
+    _require_only(known | {"mesh", "parallelism"}, document)
     peak = _parse_peak(_field(document, "memory", dict)) if "memory" in document else None
     return Baseline(_parse_plan(document), peak)
 
@@ -130,7 +134,17 @@ def _parse_plan(document: dict[str, Any]) -> Plan:
         }
     ranks = _field(document, "ranks", int)
     parameters = _field(document, "parameters", int)
-    return Plan(ranks, parameters, in_tree_order(units), collectives=collectives, **lists)
+    plan = Plan(ranks, parameters, in_tree_order(units), collectives=collectives, **lists)
+    return replace(plan, parallelism=_parse_parallelism(document))
+
+
+def _parse_parallelism(document: dict[str, Any]) -> Parallelism:
+    if document.keys().isdisjoint({"mesh", "parallelism"}):
+        return Parallelism()
+    kinds, mesh = _field(document, "parallelism", list), _field(document, "mesh", dict)
+    if not all(kind in KINDS for kind in kinds):
+        raise ValueError(f"'parallelism' may list only {', '.join(KINDS)}")
+    return Parallelism(tuple(kinds), {name: _field(mesh, name, int) for name in mesh})
 
 
 def _parse_group(name: str, entry: object) -> UnitGroup:

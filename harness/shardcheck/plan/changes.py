@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from shardcheck.data.layout import enclosing
 from shardcheck.data.names import pattern_of
+from shardcheck.data.parallelism import Parallelism, describe_mesh
 from shardcheck.data.plan import NAME_LISTS, ROOT, Plan, PlanChange, Traffic, UnitGroup
 from shardcheck.data.quantities import counted, format_apart, format_count
 from shardcheck.plan.baseline import Peak
@@ -17,8 +18,9 @@ Families = dict[str, list[UnitGroup]]
 
 
 def plan_changes(old: Plan, new: Plan) -> list[PlanChange]:
-    """The differences. There are none exactly when both plans give the same baseline file."""
-    overall = [*_sizes(old, new), *_collectives(old, new), *_parameter_lists(old, new)]
+    """The differences. There are none exactly when the new plan has all that the old file says."""
+    overall = [*_sizes(old, new), *_mesh(old.parallelism, new.parallelism)]
+    overall += [*_collectives(old, new), *_parameter_lists(old, new)]
     return [*_units(old, new), *map(PlanChange, overall)]
 
 
@@ -118,6 +120,16 @@ def _sizes(old: Plan, new: Plan) -> Iterator[str]:
     if was and now and was != now:
         ratio = f"{now / was:.{1 if now > 2 * was else 2}f}x"
         yield f"largest unit {ratio} ({format_count(was)} to {format_count(now)} parameters)"
+
+
+def _mesh(old: Parallelism, new: Parallelism) -> Iterator[str]:
+    """A baseline without a mesh may be older than that key, and so says nothing of it."""
+    if not old.splits_the_model:
+        return
+    if old.kinds != new.kinds:
+        yield f"parallelism {' x '.join(old.kinds)} to {' x '.join(new.kinds) or 'none'}"
+    if old.mesh != new.mesh:
+        yield f"mesh {describe_mesh(old.mesh)} to {describe_mesh(new.mesh) or 'none'}"
 
 
 def _collectives(old: Plan, new: Plan) -> Iterator[str]:

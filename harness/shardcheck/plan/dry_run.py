@@ -15,6 +15,7 @@ from shardcheck.data.facts import Checkpointing
 from shardcheck.data.finding import Location
 from shardcheck.data.layout import Layout
 from shardcheck.data.memory import Memory
+from shardcheck.data.parallelism import Parallelism
 from shardcheck.errors import BadInput
 from shardcheck.fake_cuda.attention import attend_on_dtensors
 from shardcheck.fake_cuda.devices import DeviceMap
@@ -28,6 +29,7 @@ from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.options import Workload, require_count
 from shardcheck.parallel.fsdp import is_fsdp_module
 from shardcheck.parallel.fsdp_on_cpu import enable_fsdp_on_cpu, set_ranks_per_node
+from shardcheck.parallel.meshes import MeshWatcher
 from shardcheck.patching.user_code import current_user_line
 from shardcheck.patching.versions import moved_api
 from shardcheck.plan.accountant import Accountant
@@ -39,6 +41,7 @@ from shardcheck.plan.workload import loads_whole, pad, require_positions
 from shardcheck.programs.scenario.loop import build_loop, take_step
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.probes.checkpointing import force_train_mode
+from shardcheck.record.probes.meshes import parallelism_of
 from shardcheck.scenario import Loop, Scenario
 
 _MAX_FAKE_RANKS = 65_536
@@ -95,6 +98,7 @@ class DryRun:
     """The FQNs of each tied parameter, before the model was wrapped."""
     collectives: list[tuple[str, int]] | None = None
     """The name and the unsharded bytes of each collective in the last step."""
+    parallelism: Parallelism = field(default_factory=Parallelism)
     memory: Memory | None = None
     loaded_bytes: int = 0
     """What the whole model takes on the GPU before it is wrapped."""
@@ -132,6 +136,7 @@ class _FakeRank:
     def __init__(self, setup: DryRunSetup) -> None:
         self._setup, self._scenario, self._workload = setup, setup.scenario, setup.workload
         self._result = DryRun()
+        self._meshes = MeshWatcher()
         self._accountant = Accountant()
         self._tensors = FakeTensors(
             self._accountant.storages, self._accountant.note_collective, self._note_assumption
@@ -170,7 +175,7 @@ class _FakeRank:
             loop.model.eval()
         loop.next_batch = functools.partial(self._next_batch, loop.next_batch)
         inventory = Inventory({"": loop.model}, self._unsharded)
-        self._result.layout = inventory.layout()
+        self._describe(inventory)
         paths = inventory.paths.items()
         self._result.wrapped = tuple(path for module, path in paths if is_fsdp_module(module))
         self._result.is_in_eval = not self._unsharded.training
@@ -179,7 +184,11 @@ class _FakeRank:
         # The second step is the first to start with optimizer state, as every later one does.
         self._take_steps(loop, 1 if self._workload.forward_only else 2)
         # FSDP settles some things, such as whether the root reshards, in its first forward.
-        self._result.layout = Inventory({"": loop.model}, self._unsharded).layout()
+        self._describe(Inventory({"": loop.model}, self._unsharded))
+
+    def _describe(self, inventory: Inventory) -> None:
+        self._result.layout = inventory.layout()
+        self._result.parallelism = parallelism_of(inventory, self._meshes)
 
     def _loaded(self, model: nn.Module) -> None:
         """Called with the unsharded model, before the scenario wraps it."""

@@ -60,6 +60,7 @@ def report_of(setup: DryRunSetup, run: DryRun, options: Options, with_memory: bo
     if run.layout and report.plan:
         version = next((unit.settings.version for unit in run.layout.units), None)
         report = replace(report, fsdp_version=version, units=report.plan.unit_count)
+        report = report.with_parallelism(run.parallelism)
         findings = _sharding_findings(run.layout, run.ties, setup.world_size)
         report = report.with_check("sharded", findings)
     if run.failure is None or report.checks.get("sharded") == "fail":
@@ -75,6 +76,7 @@ def report_of(setup: DryRunSetup, run: DryRun, options: Options, with_memory: bo
 def _with_results(report: Report, setup: DryRunSetup, run: DryRun, with_memory: bool) -> Report:
     layout = run.layout
     plan = plan_from(layout, setup.world_size, run.collectives, run.wrapped) if layout else None
+    plan = plan and replace(plan, parallelism=run.parallelism)
     notes = [run.batch] if with_memory and run.batch else []
     notes += run.assumptions.values()
     memory = run.memory if with_memory else None

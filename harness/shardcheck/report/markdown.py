@@ -105,11 +105,13 @@ def _finding(finding: Finding) -> Blocks:
 
 
 def _losses(report: Report) -> str:
-    curves = (report.fsdp_loss, report.reference_loss)
-    count = max(map(len, curves))
+    curves = {summary.run_name(report): report.fsdp_loss}
+    if report.reference_loss:
+        curves["Reference"] = report.reference_loss
+    count = max(map(len, curves.values()))
     shown = sorted({*range(0, count, math.ceil(count / _MOST_LOSSES)), count - 1})
-    rows = ((str(step + 1), *(_loss(curve, step) for curve in curves)) for step in shown)
-    return _table(("Step", "FSDP", "Reference"), rows)
+    rows = ((str(step + 1), *(_loss(curve, step) for curve in curves.values())) for step in shown)
+    return _table(("Step", *curves), rows)
 
 
 def _loss(curve: Sequence[float | None], step: int) -> str:
@@ -120,7 +122,7 @@ def _loss(curve: Sequence[float | None], step: int) -> str:
 
 def _plan(plan: Plan, changes: Sequence[PlanChange]) -> Blocks:
     facts = summary.plan_facts(plan)
-    yield " · ".join(f"{_text(name)} **{value}**" for name, value in facts.items())
+    yield " · ".join(f"{_text(name)} **{_text(value)}**" for name, value in facts.items())
     marks = {change.unit: f" **{change.kind}**" for change in changes}
     rows = (
         (

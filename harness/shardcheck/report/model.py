@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from shardcheck.data.finding import Finding, Location
 from shardcheck.data.memory import Memory
+from shardcheck.data.parallelism import Parallelism
 from shardcheck.data.plan import Plan, PlanChange
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -51,6 +52,7 @@ class Report:
     """Of a crash that is no finding, such as one that needs a real GPU."""
     loss_meaning: str = ""
     """What the two losses are, where the program itself may log another number."""
+    parallelism: Parallelism = field(default_factory=Parallelism)
 
     @property
     def verdict(self) -> Verdict:
@@ -81,6 +83,11 @@ class Report:
         checks: dict[str, Outcome] = {**self.checks, check: "fail" if failed else "pass"}
         return replace(self, checks=checks, findings=self.findings + added)
 
+    def with_parallelism(self, parallelism: Parallelism) -> "Report":
+        """Sets it in the report and in its plan."""
+        plan = self.plan and replace(self.plan, parallelism=parallelism)
+        return replace(self, parallelism=parallelism, plan=plan)
+
     def with_skipped(self, check: str) -> "Report":
         return replace(self, checks={**self.checks, check: "skipped"})
 
@@ -98,6 +105,7 @@ class Report:
             "world_size": self.world_size,
             "steps": self.steps,
             "fsdp": {"version": self.fsdp_version, "units": self.units},
+            "parallelism": self.parallelism.to_dict(),
             "loss": {"fsdp": list(self.fsdp_loss), "reference": list(self.reference_loss)},
             "exact": self.exact,
             "checks": dict(self.checks),

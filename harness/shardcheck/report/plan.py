@@ -7,6 +7,7 @@ from rich.text import Text
 from shardcheck.data.plan import NAME_LISTS, Candidate, Plan, PlanChange, UnitGroup
 from shardcheck.data.quantities import counted, format_bytes, format_count
 from shardcheck.report.columns import aligned
+from shardcheck.report.summary import mesh_of, printable
 
 _MOST_NAMES = 8
 _MOST_CANDIDATES = 12
@@ -64,6 +65,8 @@ def _shared(groups: Sequence[UnitGroup], setting: str) -> str | None:
 
 
 def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
+    if mesh := mesh_of(plan):
+        yield "mesh", printable(mesh)
     for setting in ("strategy", "precision"):
         if value := _shared(plan.units, setting):
             yield setting, value

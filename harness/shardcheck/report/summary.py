@@ -54,13 +54,31 @@ def of_findings(findings: Iterable[Finding]) -> str:
 
 
 def setup(report: Report) -> str:
-    """As in "FSDP2, 3 units, 2 ranks, gloo on cpu, 4 steps"."""
+    """As in "FSDP2 x TP, 3 units, mesh dp=2 x tp=2, 4 ranks, gloo on cpu, 4 steps"."""
     if not report.world_size:
         return "not run"
-    fsdp = report.fsdp_version and f"FSDP{report.fsdp_version}, {counted(report.units, 'unit')}"
-    steps = report.steps and counted(report.steps, "step")
-    parts = (fsdp, counted(report.world_size, "rank"), hardware(report), steps)
+    fsdp = report.fsdp_version and f"FSDP{report.fsdp_version}"
+    mesh = report.parallelism.mesh_in_words
+    parts = (
+        " x ".join(report.parallelism.kinds) or fsdp,
+        fsdp and counted(report.units, "unit"),
+        mesh and f"mesh {mesh}",
+        counted(report.world_size, "rank"),
+        hardware(report),
+        report.steps and counted(report.steps, "step"),
+    )
     return ", ".join(part for part in parts if part)
+
+
+def run_name(report: Report) -> str:
+    """What the run under check is called beside its losses."""
+    return "FSDP" if report.fsdp_version else "This run"
+
+
+def mesh_of(plan: Plan) -> str:
+    """Empty if there is nothing to add to the number of ranks."""
+    mesh = plan.parallelism.mesh_in_words
+    return f"{mesh} (the plan is of rank 0's stages)" if "PP" in plan.parallelism.kinds else mesh
 
 
 def hardware(report: Report) -> str:
@@ -103,6 +121,8 @@ def plan_title(report: Report) -> str:
 
 def plan_facts(plan: Plan) -> dict[str, str]:
     facts = {"parameters": format_count(plan.parameters), "units": f"{plan.unit_count:,}"}
+    if mesh := mesh_of(plan):
+        facts["mesh"] = mesh
     if largest := plan.largest:
         facts["largest unit"] = format_count(largest.parameters)
     for kind, traffic in (plan.collectives or {}).items():

@@ -25,7 +25,7 @@ def render(report: Report) -> Text:
     """The verdict comes last, so that it is on the screen when the command ends."""
     plan = report.plan if report.backend == DRY_RUN else None
     sections = [
-        [Text.assemble((report.title, "bold"), f": {summary.setup(report)}")],
+        [Text.assemble((report.title, "bold"), f": {summary.printable(summary.setup(report))}")],
         list(plan_lines(plan, report.plan_changes)) if plan else [],
         list(memory_lines(report.memory)) if report.memory else [],
         _losses(report),
@@ -41,15 +41,17 @@ def render(report: Report) -> Text:
 
 
 def _losses(report: Report) -> list[Text]:
-    """A table of the two losses at a few evenly spaced steps."""
+    """A table of the losses at a few evenly spaced steps."""
     count = max(len(report.fsdp_loss), len(report.reference_loss))
     shown = min(count, _MOST_LOSSES)
     steps = [round(index * (count - 1) / max(1, shown - 1)) for index in range(shown)]
+    label = "FSDP loss" if report.fsdp_version else "loss"
     rows = [
         [Text("step", "dim"), *(Text(str(step + 1), "dim") for step in steps)],
-        [Text("FSDP loss"), *(_loss(report.fsdp_loss, step) for step in steps)],
-        [Text("reference"), *(_loss(report.reference_loss, step) for step in steps)],
+        [Text(label), *(_loss(report.fsdp_loss, step) for step in steps)],
     ]
+    if report.reference_loss:
+        rows.append([Text("reference"), *(_loss(report.reference_loss, step) for step in steps)])
     meaning = [Text(report.loss_meaning, "dim")] if report.loss_meaning else []
     return [*aligned(rows, right=range(1, shown + 1)), *meaning] if count else []
 

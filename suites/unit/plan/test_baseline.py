@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from fixtures.plans import LAYERED, group
 from shardcheck import BadInput
+from shardcheck.data.parallelism import Parallelism
 from shardcheck.data.plan import NAME_LISTS, ROOT, Plan, Traffic
 from shardcheck.options import Workload
 from shardcheck.plan.baseline import Baseline, Peak, read, serialize
@@ -117,3 +119,25 @@ def test_a_huge_file_is_called_too_large_and_not_damaged(path):
     path.write_text(" " * 20_000_000 + TEXT)
     with pytest.raises(BadInput, match=r"too large.*16 MiB"):
         read(path)
+
+
+def with_mesh(*kinds, **mesh):
+    return replace(LAYERED, parallelism=Parallelism(kinds, mesh))
+
+
+def test_a_changed_mesh_is_a_change(path):
+    path.write_text(serialize(Baseline(with_mesh("FSDP2", "TP", tp=2, dp=4))))
+    recorded = read(path).plan
+
+    assert plan_changes(recorded, with_mesh("FSDP2", "TP", tp=2, dp=4)) == []
+    assert [each.text for each in plan_changes(recorded, with_mesh("FSDP2", dp=8))] == [
+        "parallelism FSDP2 x TP to FSDP2",
+        "mesh dp=4 x tp=2 to dp=8",
+    ]
+
+
+def test_a_baseline_without_a_mesh_accepts_any(path):
+    path.write_text(serialize(Baseline(with_mesh("FSDP2", dp=8))))
+
+    assert path.read_text() == serialize(Baseline(LAYERED))
+    assert plan_changes(read(path).plan, with_mesh("FSDP2", "TP", dp=4, tp=2)) == []

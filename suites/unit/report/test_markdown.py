@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from fixtures.reports import FAILING, FINDING, PASSING, UNDECIDED, with_every_text
+from shardcheck.data.parallelism import Parallelism
+from shardcheck.report.html import to_html
 from shardcheck.report.markdown import to_markdown
+from shardcheck.report.model import Report
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 MARKUP = [
@@ -100,3 +103,16 @@ def test_no_text_changes_the_structure(text):
         return [tag for tag in tags(page) if tag != "code"]
 
     assert structure(text) == structure("x")
+
+
+def test_a_run_without_a_reference_shows_one_loss_and_its_mesh():
+    parallelism = Parallelism(("TP",), {"tp": 2})
+    report = Report("train.py", "gloo", ("cpu",), 2, fsdp_loss=(2.0, 1.0), parallelism=parallelism)
+
+    for rendering in (
+        str(report),
+        to_markdown([report]),
+        to_html([report]).partition("</style>")[2],
+    ):
+        assert "TP, mesh tp=2, 2 ranks" in rendering
+        assert not re.search(r"FSDP|[Rr]eference ?[ |]|plain PyTorch", rendering)

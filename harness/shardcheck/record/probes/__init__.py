@@ -6,6 +6,7 @@ from shardcheck.record.probes.checkpointing import CheckpointingProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
 from shardcheck.record.probes.loop import ClippingProbe, OptimizerStateProbe, TokenWeightProbe
+from shardcheck.record.probes.meshes import MeshProbe
 from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
 from shardcheck.record.probes.probe import Probe
 
@@ -13,6 +14,7 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     BufferProbe,
     BypassProbe,
     CheckpointingProbe,
+    MeshProbe,
     DeclaredProbe,
     OptimizerProbe,
     OrderProbe,
