@@ -50,7 +50,7 @@ def test_gradients_that_are_never_synchronised_do_not_arrive():
 
 
 def test_a_model_that_is_static_in_both_runs_fails():
-    failure(FSDP1.scenario(optimizer=lambda model: adamw(model, lr=0)), "weights-change")
+    failure(FSDP1.scenario(optimizer=lambda model: adamw(model, lr=1e-60)), "weights-change")
 
 
 def test_a_loop_that_never_steps_its_optimizer_fails():

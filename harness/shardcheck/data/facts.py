@@ -15,9 +15,6 @@ class Wrapped:
     """The first call of `fully_shard` or FullyShardedDataParallel."""
 
     location: Location | None
-    random_state: int
-    """A digest of the RNG state at that call."""
-    on_meta: bool
     by_accelerate: bool
 
 
@@ -177,6 +174,40 @@ class Unmirrored:
     """Something that the reference cannot follow, so that comparing with it proves nothing."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Redrawn:
+    """Tensors that are made from random numbers, of which a shard gets others than the whole."""
+
+    point: str
+    """The point of comparison, at which the reference takes them over."""
+    names: tuple[str, ...]
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class FaintUpdates:
+    """Parameters with a gradient whose updates have so far been too small to tell from rounding."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ShardsAdded:
+    """The program has summed different parts of a tensor over the ranks, element by element."""
+
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The learning rates with which an optimizer took a step."""
+
+    step: int
+    by_name: Mapping[str, float]
+    are_below_base: bool
+    """Whether a scheduler holds some rate below the one that the optimizer was built with."""
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,6 @@ class Start:
     layout: Layout
     weights: Mapping[str, Sample]
     buffers: Mapping[str, Sample]
-    random_state: int
-    """A digest of the RNG state."""
     batch: int | None = None
     """Ranks with the same number train on the same batch. None stands for the rank's own index."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from shardcheck.data.facts import OptimizerSeen, ParamsWithGrad, Unmirrored, Untied, Wrapped
+from shardcheck.data.facts import OptimizerSeen, ParamsWithGrad, Rates, Unmirrored, Untied, Wrapped
 from shardcheck.data.finding import Location
 from shardcheck.data.layout import Layout
 from shardcheck.data.trace import Comparison, Difference, Point, Step, Trace
@@ -196,11 +196,12 @@ class Evidence:
 
     @property
     def is_only_warming_up(self) -> bool:
-        """The only step had a learning rate of 0, as the first step of a warm-up has."""
-        rates: set[object] = set()
-        for seen in self.fsdp.each(OptimizerSeen):
-            rates.update(group.get("lr") for group in seen.settings.values())
-        return len(self.optimizer_steps) == 1 and rates == {0}
+        """No weight has moved, under a rate that is 0 or has yet to reach its full size."""
+        facts = self.fsdp.of_rank(0, Rates)
+        if self.moved or not facts:
+            return False
+        rates = [max(fact.by_name.values()) for fact in facts]
+        return not any(rates) or facts[0].are_below_base or rates[-1] > rates[0]
 
     @property
     def went_wrong(self) -> bool:

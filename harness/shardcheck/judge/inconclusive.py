@@ -53,7 +53,7 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
     if evidence.optimizer_steps and not evidence.with_gradient:
         yield "Every gradient was zero. Look for batches in which no token or example counts."
     if evidence.is_only_warming_up:
-        yield "The only step had a learning rate of 0. Run more steps."
+        yield "No weight changed under a learning rate of 0 or close to it. Run more steps."
     if evidence.joined and "step" not in {each.point for each in evidence.joined.all_comparisons}:
         yield "The step on the joined batch could not be compared."
     if (resumption := evidence.resumption) and resumption.restored:

@@ -19,6 +19,7 @@ from shardcheck.judge.folding import fold
 from shardcheck.judge.forward import forward_matches, forward_notes
 from shardcheck.judge.inconclusive import doubts_about
 from shardcheck.judge.resume import resume
+from shardcheck.judge.uncompared import uncompared
 from shardcheck.report.model import Outcome, Report
 
 _SCRIPTS_LOSS = "The loss is what backward() got, averaged over ranks and micro-batches."
@@ -31,6 +32,7 @@ def judge(evidence: Evidence, blank: Report) -> Report:
     for name, found in _run_checks(evidence).items():
         outcomes[name] = "skipped" if found is None else "pass"
         symptoms += found or ()
+    outcomes |= dict.fromkeys(uncompared(evidence), "skipped")
     diagnoses = [(cause, each) for cause in CAUSES.values() for each in cause.rule(evidence)]
     findings = fold(diagnoses, symptoms)
     outcomes |= {each.check: "fail" for each in (*symptoms, *findings) if each.severity == "error"}
@@ -112,6 +114,7 @@ def _curve(trace: Trace) -> tuple[float | None, ...]:
 def _notes(evidence: Evidence) -> Iterator[str]:
     yield from (note.text for note in evidence.fsdp.each(Note))
     yield from forward_notes(evidence.twin)
+    yield from uncompared(evidence).values()
     if skipped := len(evidence.fsdp.steps) - len(evidence.optimizer_steps):
         yield f"The loss scaler skipped {skipped} of the steps."
     if evidence.fsdp.finished and 0 < len(evidence.fsdp.steps) < evidence.expected.steps:

@@ -59,13 +59,12 @@ class Run:
 
     def _oracles(self, rank: Rank) -> list[Oracle]:
         if not self.plain:
-            return [Leader(rank.link, rank.emit)] if rank.link else []
-        assert rank.link is not None
+            return [Leader(rank)] if rank.link else []
         replicas = Replicas(rank)
         in_reference.apply(None)
         if rank.run == 0:
-            return [replicas, PlainLeader(rank.link, rank.emit)]
-        return [replicas, Follower(rank.link, replicas, rank.emit)]
+            return [replicas, PlainLeader(rank)]
+        return [replicas, Follower(rank, replicas)]
 
 
 def adapt_fsdp_to(placement: Placement) -> None:

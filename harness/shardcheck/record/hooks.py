@@ -5,11 +5,9 @@ Global module hooks are not enough: they get no keyword arguments, and there are
 """
 
 import inspect
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -22,8 +20,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from shardcheck.patching import caller, override, patch, patched
-from shardcheck.patching.user_code import module_of
+from shardcheck.patching import override, patch, patched
 
 if TYPE_CHECKING:  # The recorder imports this module.
     from shardcheck.record.recorder import Recorder
@@ -33,7 +30,6 @@ def listen(recorder: "Recorder") -> None:
     _listen_to_passes(recorder)
     _listen_to_set_up(recorder)
     _listen_to_updates(recorder)
-    _listen_to_sums(recorder)
 
 
 def _listen_to_passes(recorder: "Recorder") -> None:
@@ -92,21 +88,6 @@ def _listen_to_set_up(recorder: "Recorder") -> None:
     def iterate(original: Any, loader: Any) -> Any:
         recorder.loading_data()
         return original(loader)
-
-
-def _listen_to_sums(recorder: "Recorder") -> None:
-    """Reports the program's own blocking all-reduces of scalars and vectors, such as a norm."""
-
-    @patched(dist, "all_reduce")
-    def all_reduce(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        package = module_of(caller(sys._getframe())).partition(".")[0]
-        is_statistic = type(tensor) is Tensor and tensor.is_floating_point() and tensor.ndim < 2
-        if package in ("shardcheck", "torch") or not is_statistic:
-            return original(tensor, *args, **kwargs)
-        part = tensor.detach().clone()
-        if (pending := original(tensor, *args, **kwargs)) is None:
-            recorder.summed(part, tensor)
-        return pending
 
 
 def _listen_to_updates(recorder: "Recorder") -> None:

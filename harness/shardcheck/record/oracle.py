@@ -67,9 +67,6 @@ class Oracle:
         """Returns the parameters whose gradients are not yet ready to be compared."""
         return ()
 
-    def summed(self, part: torch.Tensor, total: torch.Tensor) -> None:
-        """The program has all-reduced `part` into `total`, between backward and the update."""
-
     def before_update(self, optimizer: Optimizer) -> None: ...
     def after_step(self) -> None: ...
     def compare(self, point: ComparisonPoint) -> None: ...

@@ -46,7 +46,6 @@ from shardcheck.record.inventory import Inventory
 from shardcheck.record.models import Models, outermost
 from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
 from shardcheck.record.probes.probe import Probe
-from shardcheck.record.randomness import random_digest
 from shardcheck.record.step import Snapshot, StepRecord, gradient_norms
 from shardcheck.record.stopping import StopPolicy
 from shardcheck.record.transfers import TransferWatcher
@@ -301,13 +300,6 @@ class Recorder:
                 oracle.before_random_draw()
 
     @_guarded
-    def summed(self, part: Tensor, total: Tensor) -> None:
-        """The program's own `all_reduce` has turned this rank's `part` into `total`."""
-        if self._step.losses and not self._step.is_complete:
-            for oracle in self._oracles:
-                oracle.summed(part, total)
-
-    @_guarded
     def before_update(self, optimizer: Optimizer) -> None:
         if self._state.is_backward:
             self.rank.emit(Unmirrored("the optimizer steps inside backward"))
@@ -369,7 +361,7 @@ class Recorder:
         layout = inventory.layout()
         if any(parameter.weight().is_meta for parameter in inventory.parameters.values()):
             # A model on the meta device cannot run, and torch will say so in its own words.
-            self.rank.emit(Start(layout, {}, {}, 0))
+            self.rank.emit(Start(layout, {}, {}))
             self._models.forget()
             return
         self._unit_names = {
@@ -378,14 +370,13 @@ class Recorder:
         for oracle in self._oracles:
             oracle.track(inventory)
         new = [name for name in inventory.parameters if name not in known]
-        random_state = random_digest()
         for probe in self._probes:
             probe.inventory = inventory
             probe.start()
         self._compare("start", new, {})
         samples, buffers = self._snapshot.start(inventory, new)
         batch = current_topology().batches[self.rank.index]
-        self.rank.emit(Start(layout, samples, buffers, random_state, batch))
+        self.rank.emit(Start(layout, samples, buffers, batch))
         dtypes = [getattr(torch, unit.settings.param_dtype or "float64") for unit in layout.units]
         self._precision.policy = coarsest(torch.float64, *dtypes)
 

@@ -81,20 +81,24 @@ def test_a_script_may_update_its_weights_by_hand():
     assert case.is_clean()
 
 
-def at_a_rate_of_zero(steps):
-    case = Case(steps=steps)
+def static_at(*rates, below_base=False):
+    case = Case(steps=len(rates))
+    case.fsdp.rates(*rates, below_base=below_base)
     for run in case.runs:
-        run.optimizer(lr=0)
         run.no_update(*NAMES)
     return case
 
 
-def test_a_single_step_at_a_rate_of_zero_does_not_pass():
-    assert "learning rate of 0" in doubt(at_a_rate_of_zero(steps=1))
+@pytest.mark.parametrize(
+    "case",
+    [static_at(0), static_at(0, 0), static_at(1e-12, 2e-12), static_at(1e-12, below_base=True)],
+)
+def test_steps_that_move_nothing_before_the_rate_has_risen_do_not_pass(case):
+    assert "learning rate of 0" in doubt(case)
 
 
-def test_two_steps_at_a_rate_of_zero_are_a_static_model():
-    assert at_a_rate_of_zero(steps=2).finding().check == "weights-change"
+def test_steps_that_move_nothing_at_the_full_rate_are_a_static_model():
+    assert static_at(1e-12, 1e-12).finding().check == "weights-change"
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["fsdp", "reference"])

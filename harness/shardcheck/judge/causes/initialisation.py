@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from shardcheck.data.facts import Unfilled, Wrapped
-from shardcheck.data.trace import Difference, Start, Trace
+from shardcheck.data.facts import Unfilled
+from shardcheck.data.trace import Difference
 from shardcheck.judge.agreement import split_at_start
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
+from shardcheck.judge.uncompared import redrawn_at
 
 # Two draws of this many elements from one distribution have norms well within a factor of 2.
 _ENOUGH_FOR_STATISTICS = 64
@@ -76,47 +77,35 @@ def replica_init(evidence: Evidence) -> Iterator[Diagnosis]:
     "sharded-init",
     mistake="Weights are initialised or loaded after wrapping by code that takes a shard for the "
     "whole tensor, or that no longer finds the parameters. The model starts from other weights.",
-    evidence="The first weights differ from the reference's, and not just as two random draws do.",
+    evidence="The first weights or buffers differ from the reference's, and the two runs did not "
+    "draw them at the same line from the same distribution.",
     fix="initialise before wrapping, or load with torch.distributed.checkpoint's "
     "set_model_state_dict.",
 )
 def sharded_init(evidence: Evidence) -> Iterator[Diagnosis]:
     if _unfilled(evidence) or evidence.untied or split_at_start(evidence.fsdp):
         return
-    is_redrawn = _draws_after_wrapping(evidence.fsdp) or _draws_after_wrapping(evidence.reference)
+    redrawn = redrawn_at(evidence, "start")
     names = []
     for start in [each for each in evidence.comparisons if each.point == "start"]:
         for name, difference in start.differences.items():
-            if not evidence.unit_of(name) or difference.is_noise:
-                continue
-            numel = evidence.layout.parameters[name].numel
-            if not (is_redrawn and _is_another_draw(difference, numel)):
+            parameter = evidence.layout.parameters.get(name)
+            numel = parameter.numel if parameter else 0
+            is_another_draw = name in redrawn and _has_a_like_norm(difference, numel)
+            # The reference has nothing to say of a tensor that it never filled.
+            if math.isfinite(difference.size) and not (difference.is_noise or is_another_draw):
                 names.append(name)
     if names:
         yield Diagnosis(
             "updates-match",
             f"{subject(names, 'starts', 'start')} from other values with FSDP than without\n"
-            "Something writes to the weights after they are sharded.",
+            "A write to the weights after they are sharded is lost, or lands on a shard.",
             names,
             step=0,
         )
 
 
-def _draws_after_wrapping(trace: Trace) -> bool:
-    """Whether weights may have been drawn after wrapping, going by the RNG state.
-
-    A shard gets other random numbers than the unsharded parameter, so the runs then rightly differ.
-    """
-    wrapped = trace.first(Wrapped)
-    if wrapped is None or wrapped.on_meta:
-        return True
-    return any(start.random_state != wrapped.random_state for start in trace.of_rank(0, Start))
-
-
-def _is_another_draw(difference: Difference, numel: int) -> bool:
+def _has_a_like_norm(difference: Difference, numel: int) -> bool:
     """Whether the two tensors could come from one distribution, going by their norms."""
     norm = math.hypot(difference.ratio * difference.size, difference.residual)
-    # Without FSDP a program may load on rank 0 alone, and leave the other ranks empty.
-    if numel < _ENOUGH_FOR_STATISTICS or not math.isfinite(norm):
-        return True
-    return difference.size / 2 <= norm <= difference.size * 2
+    return numel < _ENOUGH_FOR_STATISTICS or difference.size / 2 <= norm <= difference.size * 2

@@ -3,11 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
+from shardcheck.data.facts import (
+    OptimizerSeen,
+    Rates,
+    RoundedAwayUpdates,
+    ShardsAdded,
+    Unfrozen,
+    Wrapped,
+)
 from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, UPDATES, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
-from shardcheck.judge.phrases import at, subject
+from shardcheck.judge.phrases import at, listed, subject
+from shardcheck.judge.uncompared import redrawn_at
 
 # With fewer elements than this, half of a parameter may stand still by chance.
 _FEWEST_ELEMENTS = 8
@@ -112,6 +120,58 @@ def _settings(trace: Trace, rank: int) -> dict[str, Mapping[str, object]]:
 
 
 @cause(
+    "uneven-rates",
+    mistake="The ranks use different learning rates, as when the scheduler steps on rank 0 only, "
+    "or on each rank's own loss. Each shard of a weight then trains at its own rate.",
+    evidence="At the first step whose update is wrong, a parameter's rate differs between ranks.",
+    fix="step the scheduler on every rank, with the same arguments.",
+)
+def uneven_rates(evidence: Evidence) -> Iterator[Diagnosis]:
+    first = evidence.divergence
+    if first is None or first.is_of_gradients:
+        return
+    rates: dict[str, dict[int, float]] = {name: {} for name in first.names}
+    for rank in range(evidence.fsdp.world_size):
+        for fact in evidence.fsdp.of_rank(rank, Rates):
+            for name in rates.keys() & fact.by_name.keys() if fact.step == first.step else ():
+                rates[name][rank] = fact.by_name[name]
+    if names := [name for name, by_rank in rates.items() if len(set(by_rank.values())) > 1]:
+        ranks = {rate: rank for rank, rate in reversed(rates[names[0]].items())}
+        by_rank = sorted((rank, rate) for rate, rank in ranks.items())
+        yield Diagnosis(
+            "updates-match",
+            f"The ranks use different learning rates\nAt step {first.step}, {names[0]} has "
+            f"{listed(f'{rate:.6g} on rank {rank}' for rank, rate in by_rank)}.",
+            names,
+            explains={*UPDATES, "ranks-agree"},
+            is_local=True,
+            step=first.step,
+        )
+
+
+@cause(
+    "shards-added",
+    mistake="An all_reduce from the days of DDP is kept. FSDP has averaged the gradients already, "
+    "and each rank holds other elements of them, so it adds up values that are unrelated.",
+    evidence="The ranks put different parts of one tensor into a sum, and the run then leaves the "
+    "reference.",
+    fix="remove that all_reduce: FSDP keeps gradients and weights in step by itself.",
+)
+def shards_added(evidence: Evidence) -> Iterator[Diagnosis]:
+    first, fact = evidence.divergence, evidence.reference.first(ShardsAdded)
+    if first and fact and first.point != "backward":
+        yield Diagnosis(
+            "gradients-match" if first.is_of_gradients else "updates-match",
+            f"An all_reduce adds up different shards of {subject(first.names)}\n"
+            f"Each rank puts other elements into the one{at(fact.location)}.",
+            first.names,
+            explains=TRAINING,
+            step=first.step,
+            location=fact.location,
+        )
+
+
+@cause(
     "low-precision-weights",
     mistake="The master weights are bf16 or fp16, so an update below half of a weight's last bit "
     "is rounded away, at every step.",
@@ -128,7 +188,9 @@ def low_precision_weights(evidence: Evidence) -> Iterator[Diagnosis]:
                     total[name] += with_gradient
                     stuck[name] += never_moved
     large = [name for name in evidence.trainable if total[name] >= _FEWEST_ELEMENTS]
-    names = [name for name in large if stuck[name] >= total[name] / 2]
+    # Under stochastic rounding a weight moves seldom, but on average by the whole update.
+    drawn = redrawn_at(evidence, "update")
+    names = [name for name in large if stuck[name] >= total[name] / 2 and name not in drawn]
     if names and not evidence.is_only_warming_up:
         dtype = evidence.layout.parameters[names[0]].dtype
         yield Diagnosis(

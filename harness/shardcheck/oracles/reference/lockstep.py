@@ -6,110 +6,104 @@ last bit into any difference at all. So the two runs go side by side. At each `C
 `Leader`, in the FSDP run, sends its shards over a one-way link. The `Follower`, in the reference,
 waits for the shards, measures them against its unsharded tensors, and adopts (copies over its own)
 every tensor that differs by rounding alone. A correct run is then matched bit for bit at any step,
-while a real difference is reported and not adopted. At "start" the follower adopts all weights,
-whatever their difference, and the buffers and the RNG state too.
+while a real difference is reported and not adopted. The one other difference that it takes over is
+a draw of random numbers (see `draws.py`), and it says so. At "start" it adopts all weights, the
+buffers and the RNG state, once it has measured them: a difference there is then reported only once.
 
-Three kinds of message travel, in the order of the leader's events:
+Two kinds of message travel, in the order of the leader's events:
 
-    RandomState   before a possible random draw, while no model is known; the follower adopts it
-    Total         the result of the program's own all-reduce of a statistic, such as a norm,
-                  between backward and the update
-    Shards        at every point; at "start" with the regions, the buffers and the RNG state
+    Event    the RNG state before a possible random draw, or this rank's part in one of the
+             program's own collectives; see [Note: Sums over shards]
+    Shards   at every point; at "start" with the regions, the buffers and the draws
 
-The follower drops a message of the first two kinds if it reaches a point without the matching
-event. If `Shards` are for another kind of point than the follower's, the runs are out of step.
-Then, or when a leader has gone, every follower closes its link and both runs go on uncompared.
+The follower drops an `Event` if it reaches a point without a matching one of its own. If `Shards`
+are for another kind of point than the follower's, the runs are out of step. Then, or when a leader
+has gone, every follower closes its link and both runs go on uncompared.
 """
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
-from shardcheck.data.facts import Note, OutOfStep
-from shardcheck.data.topology import Region
-from shardcheck.data.trace import Comparison, Difference, Point
-from shardcheck.launch.groups import group_for
-from shardcheck.launch.link import Link
+from shardcheck.data.facts import FaintUpdates, Note, OutOfStep, Redrawn, Unmirrored
+from shardcheck.data.trace import Comparison, Difference
+from shardcheck.launch.groups import cpu_group, group_for
+from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference import tolerance
 from shardcheck.oracles.reference.comparer import Comparer, Measure
+from shardcheck.oracles.reference.draws import Draw, Draws, DrawsByName, Lines, explain_a_difference
+from shardcheck.oracles.reference.inbox import Event, Inbox, Shards
 from shardcheck.oracles.reference.replicas import Replicas
+from shardcheck.oracles.reference.shard_sums import Call, Part, ShardSums, watch_sums
 from shardcheck.record.arrays import Array, as_array, assign, comparable, digest, norm
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
-from shardcheck.record.probes.probe import Emit
 from shardcheck.record.randomness import RandomState
 
 Measures = dict[str, Measure]
 Differences = dict[str, Difference]
-Message = TypeVar("Message")
+
+_BEFORE_THE_MODEL = "a draw before any model has been called"
 
 
-@dataclass(frozen=True)
-class Shards:
-    """One rank's local weights or gradients at a comparison point, by FQN."""
+class _Side(Oracle):
+    """What the leader and the follower both watch: random draws, and the program's collectives."""
 
-    point: Point
-    values: Mapping[str, Array | None]
-    """None for a missing gradient."""
-    regions: Mapping[str, Region] = field(default_factory=dict)
-    buffers: Mapping[str, Array] = field(default_factory=dict)
-    random_state: RandomState | None = None
-    reduced_in: torch.dtype = torch.float64
-    """The coarsest dtype that was summed over ranks; a communication hook may compress."""
+    def __init__(self, rank: Rank) -> None:
+        assert rank.link is not None
+        self._link, self._emit = rank.link, rank.emit
+        self._inventory = Inventory({})
+        self._draws = Draws(rank, self._note_draw)
+        self._latest_draw: Lines | None = None
+        watch_sums(rank, self._before_collective)
 
+    def track(self, inventory: Inventory) -> None:
+        self._inventory = inventory
 
-@dataclass(frozen=True)
-class Total:
-    """What the program's own all-reduce gave, between backward and the update."""
+    def before_fsdp(self) -> None:
+        self._draws.is_wanted = True
 
-    values: Array
+    def before_forward(self) -> None:
+        self._draws.stop()
+        self._latest_draw = None
 
+    before_backward = before_forward
 
-class Inbox:
-    """The reference's end of the link."""
+    def _note_draw(self, lines: Lines) -> None:
+        if lines != self._latest_draw and self._inventory.parameters:
+            self._latest_draw = lines
+            self._before_other_draw(lines)
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self._next: object = None
-        self.is_out_of_step = False
+    def _before_other_draw(self, lines: Lines) -> None:
+        """In training, the program draws at another line than it last did."""
+        raise NotImplementedError
 
-    def take(self, kind: type[Message]) -> Message | None:
-        """Waits for the next message, and consumes it only if it is of this kind."""
-        self._next = self._next or self.link.receive()
-        if not isinstance(message := self._next, kind):
-            return None
-        self._next = None
-        return message
+    def _before_collective(self, call: Call) -> torch.Tensor | None:
+        raise NotImplementedError
 
-    def shards(self, point: Point) -> Shards | None:
-        """The leader's shards for this point. If there are none, closes the link."""
-        while self.take(RandomState) or self.take(Total):
-            pass
-        message, self._next = self._next, None
-        if isinstance(message, Shards) and message.point == point:
-            return message
-        self.is_out_of_step |= message is not None
-        self.link.close()
-        return None
+    def _first_draws(self, point: ComparisonPoint) -> DrawsByName:
+        tensors = {name: point.inventory.parameters[name].weight() for name in point.names}
+        return self._draws.take(tensors | point.inventory.buffers())
 
 
-class Leader(Oracle):
+class Leader(_Side):
     """Sends this rank's tensors to the follower. See [Note: The lock-step protocol]."""
 
-    def __init__(self, link: Link, emit: Emit) -> None:
-        self._link, self._emit = link, emit
-
     def before_random_draw(self) -> None:
-        self._link.send(RandomState.capture())
+        self._link.send(Event(_BEFORE_THE_MODEL, RandomState.capture()))
 
-    def summed(self, part: torch.Tensor, total: torch.Tensor) -> None:
-        self._link.send(Total(as_array(total)))
+    def _before_other_draw(self, lines: Lines) -> None:
+        self._link.send(Event(lines, RandomState.capture()))
+
+    def _before_collective(self, call: Call) -> None:
+        if self._link.is_open:
+            self._link.send(Event(call.key, Part.of(call.tensor)))
 
     def before_update(self, optimizer: Optimizer) -> None:
         if noise := tolerance.optimizer_noise(optimizer):
@@ -120,10 +114,14 @@ class Leader(Oracle):
         inventory = point.inventory
         values = {name: _value(point, name) for name in point.names}
         shards = Shards(point.kind, values, reduced_in=point.precision.reduce)
+        if point.kind in ("start", "update"):
+            shards = replace(shards, random_state=RandomState.capture())
         if point.kind == "start":
             regions = {name: inventory.parameters[name].region for name in point.names}
             buffers = {name: as_array(buffer) for name, buffer in inventory.buffers().items()}
-            shards = Shards("start", values, regions, buffers, RandomState.capture())
+            draws = self._first_draws(point)
+            shards = replace(shards, regions=regions, buffers=buffers, draws=draws)
+            self._draws.is_wanted = False  # From here on, the reference's own draws decide.
         self._link.send(shards)
 
     def loss_noise(self, precision: Precision) -> float:
@@ -143,42 +141,53 @@ class PlainLeader(Leader):
         super().compare(point)
 
 
-class Follower(Oracle):
+class Follower(_Side):
     """Compares and adopts the leader's tensors. See [Note: The lock-step protocol]."""
 
-    def __init__(self, link: Link, replicas: Replicas, emit: Emit) -> None:
-        self._inbox, self._replicas, self._emit = Inbox(link), replicas, emit
+    def __init__(self, rank: Rank, replicas: Replicas) -> None:
+        super().__init__(rank)
+        self._inbox, self._replicas = Inbox(self._link), replicas
         self._comparer = Comparer()
+        self._sums = ShardSums(rank.emit, self._is_sharded)
         self._is_following = True
+        self._has_diverged = False
+        # Whether random numbers have been drawn for shards, which sets the runs' RNG states apart.
+        self._has_drawn_for_shards = False
         # The norms of the gradients after the latest backward, before any unscaling or clipping.
         self._reduced_norms: Mapping[str, float] = {}
         self._largest_update: dict[str, float] = {}
+        # For each parameter that has had a gradient, whether an update has stood out from rounding.
+        self._is_resolved: dict[str, bool] = {}
         # The `optimizer_noise` of each parameter whose optimizer has any.
         self._optimizer_noise: dict[torch.Tensor, float] = {}
 
     def before_random_draw(self) -> None:
         # Sharded initialisation consumes other random numbers, which would change the batches.
-        if state := self._inbox.take(RandomState):
+        if state := self._inbox.take(_BEFORE_THE_MODEL):
             state.restore()
 
-    def summed(self, part: torch.Tensor, total: torch.Tensor) -> None:
-        """Undoes the program's all-reduce wherever it was meant to add up shards.
+    def _before_other_draw(self, lines: Lines) -> None:
+        handles = [parameter.handle for parameter in self._inventory.parameters.values()]
+        self._has_drawn_for_shards |= bool(self._draws.of([(p, p.grad) for p in handles]))
+        if self._has_drawn_for_shards and (state := self._inbox.take(lines)):
+            state.restore()
 
-        A program may sum a statistic of its shards, such as a squared gradient norm. In the
-        reference each rank's `part` already covers the whole tensor, and so equals the leader's
-        total. Summing it would count every replica again.
-        """
-        theirs = self._inbox.take(Total)
-        if theirs is None or theirs.values.shape != part.shape:
-            return
-        ours, noise = as_array(part), tolerance.kernel_noise(part.dtype)
-        is_whole = np.isclose(ours, theirs.values, rtol=noise, atol=0)
-        assign(total, np.where(is_whole, ours, as_array(total)))
+    def _before_collective(self, call: Call) -> torch.Tensor | None:
+        return self._sums.mask(call, self._inbox.take(call.key)) if self._is_following else None
+
+    def _is_sharded(self, tensor: torch.Tensor) -> bool:
+        for name, parameter in self._inventory.parameters.items():
+            if tensor.untyped_storage() in _storages(parameter.handle):
+                return self._comparer.is_sharded(name)
+        return False
 
     def before_update(self, optimizer: Optimizer) -> None:
         if noise := tolerance.optimizer_noise(optimizer):
             for group in optimizer.param_groups:
                 self._optimizer_noise.update(dict.fromkeys(group["params"], noise))
+        # State that was rounded at random in an earlier step goes into this step's update.
+        if self._draws.of(optimizer.state):
+            self._draws.start()
 
     def compare(self, point: ComparisonPoint) -> None:
         if not self._is_following:
@@ -188,7 +197,7 @@ class Follower(Oracle):
             self._comparer.learn_regions(shards.regions if shards else {})
         elif point.kind != "update" and not point.names:
             return
-        measures = self._measure(shards, point)
+        measures = self._measure(shards, point, point.names)
         if shards is None or measures is None:
             return
         if point.kind == "start":
@@ -202,6 +211,28 @@ class Follower(Oracle):
     def _follow_first_weights(
         self, point: ComparisonPoint, shards: Shards, measures: Measures
     ) -> Differences:
+        differences = self._first_differences(point, measures)
+        theirs, ours = _of_all_ranks(shards.draws), _of_all_ranks(self._first_draws(point))
+        redrawn = [n for n in ours if n in theirs and explain_a_difference(ours[n], theirs[n])]
+        if redrawn:
+            self._emit(Redrawn("start", tuple(redrawn), None))
+        # Without FSDP, a program may load the weights on rank 0 alone.
+        if unequal := [name for name in _mismatched(differences) if name not in redrawn]:
+            again = self._first_differences(point, self._as_on_rank_zero(shards, point, unequal))
+            for name in unequal:
+                if name not in _mismatched(again):
+                    del differences[name]
+        self._check_for_obstacles(point, [n for n in _mismatched(differences) if n not in redrawn])
+        # Weights that measured as identical are adopted too: each rank has compared only the region
+        # of its leader's shard, and unseeded ranks differ everywhere else.
+        self._adopt_weights(shards, point, measures)
+        differences |= _adopt_buffers(point.inventory, shards.buffers)
+        assert shards.random_state is not None
+        shards.random_state.restore()
+        self._sums.obstacle = None
+        return differences
+
+    def _first_differences(self, point: ComparisonPoint, measures: Measures) -> Differences:
         differences = {}
         for name, measure in measures.items():
             if not measure.is_identical:
@@ -209,21 +240,22 @@ class Follower(Oracle):
                 size = norm(as_array(weight))
                 allowed = tolerance.kernel_noise(weight.dtype) * size
                 differences[name] = measure.difference(size, allowed, size)
-        # Weights that measured as identical are adopted too: each rank has compared only the region
-        # of its leader's shard, and unseeded ranks differ everywhere else.
-        self._adopt_weights(shards, point, measures)
-        _adopt_buffers(point.inventory, shards.buffers)
-        assert shards.random_state is not None
-        shards.random_state.restore()
-        return differences
+        # Unseeded ranks have other norms, and all must come to the same verdict.
+        agreed: list[Any] = [differences]
+        if differences:
+            dist.broadcast_object_list(agreed, src=0, group=cpu_group(), device=torch.device("cpu"))
+        return dict(agreed[0])
 
     def _follow_gradients(
         self, point: ComparisonPoint, shards: Shards, measures: Measures
     ) -> Differences:
         if point.kind == "backward":
             self._reduced_norms = point.norms
-        differences = self._gradient_differences(point, measures, shards.reduced_in)
         parameters = point.inventory.parameters
+        drawn = self._take_draws({name: parameters[name].handle.grad for name in measures})
+        point, measures = self._with_one_version(shards, point, measures)
+        differences = self._gradient_differences(point, measures, shards.reduced_in)
+        differences = self._excusing_draws(point, differences, drawn)
         for name, measure in measures.items():
             # FSDP1 gives an unused parameter a gradient of zeros where autograd leaves None. The
             # optimizer then applies weight decay and momentum, so the reference needs zeros too.
@@ -239,6 +271,9 @@ class Follower(Oracle):
     def _follow_updates(
         self, point: ComparisonPoint, shards: Shards, measures: Measures
     ) -> Differences:
+        parameters = point.inventory.parameters
+        drawn = self._take_draws({name: parameters[name].handle for name in measures})
+        point, measures = self._with_one_version(shards, point, measures)
         differences = {}
         for name, measure in measures.items():
             update = point.norms[name]
@@ -246,21 +281,85 @@ class Follower(Oracle):
             largest = self._largest_update[name] = max(update, self._largest_update.get(name, 0))
             if measure.is_identical:
                 continue
-            parameter = point.inventory.parameters[name]
-            weight = comparable(parameter)
+            weight = comparable(parameters[name])
             size = norm(as_array(weight))
             if measure.is_finite or math.isfinite(size):
-                noise = self._optimizer_noise.get(parameter.handle, 0.0)
+                noise = self._optimizer_noise.get(parameters[name].handle, 0.0)
                 allowed = tolerance.update_tolerance(size, largest, weight.dtype, noise)
+                arithmetic = tolerance.update_tolerance(0.0, largest, weight.dtype, noise)
+                allowed = min(allowed, measure.explained_by(arithmetic))
                 differences[name] = measure.difference(size, allowed, update)
+        differences = self._excusing_draws(point, differences, drawn)
+        self._note_faint_updates(point)
         noisy = [name for name, difference in differences.items() if difference.is_noise]
         self._adopt_weights(shards, point, noisy)
+        if self._has_drawn_for_shards and shards.random_state:
+            shards.random_state.restore()
+        self._sums.obstacle = None
         return differences
 
-    def _measure(self, shards: Shards | None, point: ComparisonPoint) -> Measures | None:
-        shapes = {name: point.inventory.parameters[name].shape for name in point.names}
+    def _note_faint_updates(self, point: ComparisonPoint) -> None:
+        before = dict(self._is_resolved)
+        for name, parameter in point.inventory.parameters.items():
+            if self._reduced_norms.get(name) and not self._is_resolved.get(name):
+                weight = comparable(parameter)
+                update = point.norms[name]
+                self._is_resolved[name] = tolerance.stands_out(
+                    update, as_array(weight), weight.dtype
+                )
+        if self._is_resolved != before:
+            self._emit(
+                FaintUpdates(tuple(n for n, is_so in self._is_resolved.items() if not is_so))
+            )
+
+    def _take_draws(self, tensors: Mapping[str, torch.Tensor | None]) -> DrawsByName:
+        drawn = self._draws.take(tensors)
+        self._has_drawn_for_shards |= bool(drawn)
+        return drawn
+
+    def _excusing_draws(
+        self, point: ComparisonPoint, differences: Differences, drawn: DrawsByName
+    ) -> Differences:
+        """Allows any finite difference in the tensors that random numbers went into."""
+        if unequal := _mismatched(differences):
+            drawn = _of_all_ranks(drawn)
+        names = [
+            n for n, each in differences.items() if n in drawn and math.isfinite(each.distance)
+        ]
+        if names:
+            self._emit(Redrawn(point.kind, tuple(names), min(drawn[names[0]]).location))
+        self._check_for_obstacles(point, [name for name in unequal if name not in names])
+        return differences | {n: replace(differences[n], tolerance=math.inf) for n in names}
+
+    def _check_for_obstacles(self, point: ComparisonPoint, unequal: Collection[str]) -> None:
+        """A first difference proves nothing after code that cannot work on whole tensors."""
+        if not unequal or self._has_diverged:
+            return
+        self._has_diverged = True
+        parameters, indexed = point.inventory.parameters, self._replicas.facade.lender.indexed
+        lines = []
+        for name in unequal:
+            storages = _storages(parameters[name].handle)
+            lines += [indexed[storage] for storage in storages if storage in indexed][:1]
+        if self._sums.obstacle:
+            self._emit(Unmirrored(self._sums.obstacle))
+        elif len(lines) == len(unequal):
+            place = f" at {lines[0]}" if lines[0] else ""
+            self._emit(Unmirrored(f"the program picks rows by their position in a shard{place}"))
+
+    def _measure(
+        self, shards: Shards | None, point: ComparisonPoint, names: Collection[str]
+    ) -> Measures | None:
+        parameters = point.inventory.parameters
+        last_bits = {}
+        if point.kind == "update":
+            last_bits = {n: tolerance.last_bits(comparable(parameters[n]).dtype) for n in names}
         measures = self._comparer.measure(
-            shards.values if shards else None, shapes, functools.partial(_value, point)
+            shards.values if shards else None,
+            {name: parameters[name].shape for name in names},
+            functools.partial(_value, point),
+            point.norms,
+            last_bits,
         )
         if measures is None:
             self._is_following = False
@@ -268,6 +367,38 @@ class Follower(Oracle):
         if self._inbox.is_out_of_step:
             self._emit(OutOfStep())
         return measures
+
+    def _with_one_version(
+        self, shards: Shards, point: ComparisonPoint, measures: Measures
+    ) -> tuple[ComparisonPoint, Measures]:
+        """Where the reference's ranks have come apart, goes on with rank 0's tensor.
+
+        Each rank compares only its leader's region. So ranks that each apply their own rate would
+        all match, though the shards make up a tensor that no rank has.
+        """
+        split = [
+            n for n, each in measures.items() if each.is_split and self._comparer.is_sharded(n)
+        ]
+        if not split:
+            return point, measures
+        norms: list[Any] = [point.norms]
+        dist.broadcast_object_list(norms, src=0, group=cpu_group(), device=torch.device("cpu"))
+        point = replace(point, norms={**point.norms, **{n: norms[0].get(n, 0.0) for n in split}})
+        return point, measures | self._as_on_rank_zero(shards, point, split)
+
+    def _as_on_rank_zero(
+        self, shards: Shards, point: ComparisonPoint, names: Collection[str]
+    ) -> Measures:
+        """Gives every rank the tensors of rank 0, and measures those."""
+        for name in names:
+            tensor = point.inventory.parameters[name].handle
+            if point.kind in ("backward", "step"):
+                tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+                tensor = tensor.grad
+            whole = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            dist.broadcast(whole.view(-1).view(torch.uint8), src=0, group=cpu_group())
+            tensor.data.copy_(whole)
+        return self._measure(shards, point, names) or {}
 
     def _gradient_differences(
         self, point: ComparisonPoint, measures: Measures, reduced_in: torch.dtype
@@ -318,12 +449,37 @@ class Follower(Oracle):
         self._comparer.adopt(shards.values, targets)
 
 
-def _adopt_buffers(inventory: Inventory, theirs: Mapping[str, Array]) -> None:
+def _storages(parameter: torch.Tensor) -> list[torch.UntypedStorage]:
+    """Those of the weight and of its gradient."""
+    held = (each for each in (parameter, parameter.grad) if each is not None)
+    return [each.untyped_storage() for each in held if not each.is_sparse]
+
+
+def _mismatched(differences: Differences) -> list[str]:
+    return [name for name, difference in differences.items() if not difference.is_noise]
+
+
+def _of_all_ranks(draws: DrawsByName) -> DrawsByName:
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, draws, group=cpu_group())
+    merged: dict[str, frozenset[Draw]] = {}
+    for found in by_rank:
+        merged |= {name: each | merged.get(name, frozenset()) for name, each in found.items()}
+    return merged
+
+
+def _adopt_buffers(inventory: Inventory, theirs: Mapping[str, Array]) -> Differences:
+    """Returns how the buffers differed on this rank."""
+    differences = {}
     for name, buffer in inventory.buffers().items():
         ours, values = as_array(buffer), theirs.get(name)
         # Equal buffers are left alone: an expanded one, like position ids, cannot be written.
         if values is not None and values.shape == ours.shape and digest(values) != digest(ours):
+            size = norm(ours)
+            allowed = tolerance.kernel_noise(buffer.dtype) * size
+            differences[name] = Measure.of(values, ours).difference(size, allowed, size)
             assign(buffer, values)
+    return differences
 
 
 def _value(point: ComparisonPoint, name: str) -> Array | None:

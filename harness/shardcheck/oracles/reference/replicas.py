@@ -144,7 +144,7 @@ class Replicas(Oracle):
         self._last_emitted: ParamsWithGrad | None = None
         self._members: dict[HollowUnit, list[Replica]] = defaultdict(list)
         self.units = hollow_out_fsdp(self._unshard, self._reshard)
-        self._facade = DTensorFacade(self.units)
+        self.facade = DTensorFacade(self.units)
         # Whether the latest backward left some gradients unaveraged, as under `no_sync`.
         self._is_deferred = False
 
@@ -218,11 +218,7 @@ class Replicas(Oracle):
         if self._is_deferred:
             self._average(list(self.by_name))
             self._is_deferred = False
-        self._facade.share_local_changes()
         self._emit_params_with_grad()
-
-    def after_step(self) -> None:
-        self._facade.share_local_changes()
 
     def _emit_params_with_grad(self) -> None:
         fact = ParamsWithGrad(frozenset(self._with_grad), frozenset(self._uneven))

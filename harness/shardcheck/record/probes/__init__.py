@@ -7,7 +7,12 @@ from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
 from shardcheck.record.probes.loop import ClippingProbe, OptimizerStateProbe, TokenWeightProbe
 from shardcheck.record.probes.meshes import MeshProbe
-from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
+from shardcheck.record.probes.optimizers import (
+    OptimizerProbe,
+    RateProbe,
+    RoundingProbe,
+    UnfreezeProbe,
+)
 from shardcheck.record.probes.probe import Probe
 
 IN_FSDP_RUN: tuple[type[Probe], ...] = (
@@ -19,6 +24,7 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     OptimizerProbe,
     OrderProbe,
     OutputProbe,
+    RateProbe,
     RoundingProbe,
     TieProbe,
     UnfilledProbe,

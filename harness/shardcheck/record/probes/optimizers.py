@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
+from shardcheck.data.facts import OptimizerSeen, Rates, RoundedAwayUpdates, Unfrozen, Wrapped
 from shardcheck.data.finding import Location
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching.user_code import current_user_line, is_called_from
 from shardcheck.record.arrays import as_array, digest
 from shardcheck.record.probes.probe import Probe
-from shardcheck.record.randomness import random_digest
 
 
 class OptimizerProbe(Probe):
@@ -27,9 +26,7 @@ class OptimizerProbe(Probe):
 
     def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
         if not self._wraps:
-            on_meta = any(tensor.is_meta for module in modules for tensor in module.parameters())
-            by_accelerate = is_called_from("accelerate.")
-            self.emit_once(Wrapped(current_user_line(), random_digest(), on_meta, by_accelerate))
+            self.emit_once(Wrapped(current_user_line(), is_called_from("accelerate.")))
         self._wraps += 1
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
@@ -69,6 +66,27 @@ def _hyperparameters(group: dict[str, object]) -> dict[str, object]:
         for key, value in group.items()
         if isinstance(value, int | float | tuple) and key not in skipped
     }
+
+
+class RateProbe(Probe):
+    """Notes each parameter's learning rate at each step."""
+
+    def set_up(self) -> None:
+        self._step = 1
+
+    def after_step(self) -> None:
+        self._step += 1
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        rates, are_below_base = {}, False
+        for group in optimizer.param_groups:
+            if isinstance(group.get("lr"), int | float | Tensor):
+                rate = float(group["lr"])
+                rates.update(dict.fromkeys(group["params"], rate))
+                are_below_base |= rate < float(group.get("initial_lr") or 0)
+        handles = ((name, each.handle) for name, each in self.inventory.parameters.items())
+        if by_name := {name: rates[handle] for name, handle in handles if handle in rates}:
+            self.emit(Rates(self._step, by_name, are_below_base))
 
 
 class UnfreezeProbe(Probe):

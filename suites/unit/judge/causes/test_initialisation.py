@@ -67,13 +67,19 @@ def test_other_first_weights_than_the_references_are_named():
     assert (found.cause, found.parameters, found.step) == ("sharded-init", (WEIGHT_0,), 0)
 
 
+def test_a_draw_explains_only_the_tensor_that_it_went_into():
+    case = Case()
+    case.reference.redrawn("start", HEAD)
+    case.differs("start", 1, WEIGHT_0, HEAD)
+    assert (case.finding().cause, case.finding().parameters) == ("sharded-init", (WEIGHT_0,))
+
+
 def test_first_weights_may_differ_by_rounding():
     case = Case()
     case.differs("start", 1, WEIGHT_0, residual=TOLERANCE)
     assert case.is_clean()
 
 
-@pytest.mark.parametrize("on_meta", [False, True], ids=["drawn again", "built on meta"])
 @pytest.mark.parametrize(
     ("name", "norm", "causes"),
     [
@@ -84,10 +90,9 @@ def test_first_weights_may_differ_by_rounding():
         (BIAS_0, 10.0, []),
     ],
 )
-def test_another_random_draw_is_fine_if_its_norm_is_plausible(on_meta, name, norm, causes):
+def test_another_random_draw_is_fine_if_its_norm_is_plausible(name, norm, causes):
     case = Case()
-    case.fsdp.wrapped(on_meta=on_meta)
-    case.fsdp.random_state = 0 if on_meta else 1
+    case.reference.redrawn("start", name)
     case.differs("start", 1, name, ratio=0.0, residual=norm)
     assert case.report().causes == causes
 

@@ -110,9 +110,36 @@ def test_elements_that_move_in_the_end_were_not_rounded_away():
 def test_nothing_is_rounded_away_in_a_first_step_at_a_rate_of_zero():
     case = Case(steps=1)
     for run in case.runs:
-        run.optimizer(lr=0)
+        run.rates(0)
+        run.no_update(*NAMES)
         run.rounded_away(HEAD, elements=64, never_moved=64)
     assert case.report().findings == ()
+
+
+def test_nothing_is_rounded_away_under_stochastic_rounding():
+    case = Case()
+    case.fsdp.rounded_away(HEAD, elements=64, never_moved=60)
+    case.reference.redrawn("update", HEAD)
+    assert case.is_clean()
+
+
+@pytest.mark.parametrize(("step", "cause"), [(1, None), (2, "uneven-rates")])
+def test_rates_that_differ_by_rank_explain_a_wrong_update_of_that_step(step, cause):
+    case = Case()
+    case.fsdp.rates(0.1, 0.05, rank=0)
+    case.fsdp.rates(0.1, 0.1, rank=1)
+    assert case.is_clean()
+    case.differs("update", step, HEAD)
+    assert case.finding().cause == cause
+
+
+@pytest.mark.parametrize(("point", "cause"), [("backward", None), ("step", "shards-added")])
+def test_a_sum_of_shards_explains_a_difference_after_backward(point, cause):
+    case = Case()
+    case.reference.shards_added()
+    assert case.is_clean()
+    case.differs(point, 1, HEAD)
+    assert case.finding().cause == cause
 
 
 @pytest.mark.parametrize(("step", "cause"), [(1, None), (2, "late-unfreeze"), (3, "late-unfreeze")])

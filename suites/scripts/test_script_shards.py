@@ -1,0 +1,81 @@
+"""The reference does not copy what a script does to its shards, and says what it cannot compare."""
+
+import pytest
+
+from fixtures.scripts import check, set_ups
+
+slow = pytest.mark.slow
+
+FAULTS = set_ups("shard_faults.py", {"loads_into_a_copy", "wrong_update_in_a_warm_up"})
+# The cause of each fault, or else the check that reports it.
+FINDINGS = {
+    "averages_flat_shards": "shards-added",
+    "averages_shards": "shards-added",
+    "buffer_drawn_on_each_rank": "replica-init",
+    "buffer_from_a_shard": "sharded-init",
+    "clips_each_shard": "gradients-match",
+    "gathered_norms_added_up": "updates-match",
+    "initialises_by_a_shards_shape": "sharded-init",
+    "loads_into_a_copy": "sharded-init",
+    "loads_the_first_rows_everywhere": "sharded-init",
+    "norm_of_a_shard": "updates-match",
+    "schedules_on_rank_zero": "uneven-rates",
+    "squares_averaged": "updates-match",
+    "wrong_update_in_a_warm_up": "updates-match",
+}
+# The check that is skipped, the verdict, and words of the reason.
+GAPS = {
+    "adds_noise_to_gradients": ("gradients-match", "pass", "random numbers go into it at"),
+    "adds_noise_to_weights": ("updates-match", "pass", "random numbers go into it at"),
+    "rounds_its_state_at_random": ("updates-match", "pass", "random numbers go into it at"),
+    "takes_tiny_steps": ("updates-match", "pass", "too small to be told from rounding"),
+    "rests_at_first": ("updates-match", "inconclusive", "learning rate of 0"),
+    "gathers_shards_by_hand": ("updates-match", "inconclusive", "passes its shards between"),
+    "zeroes_a_row_of_a_shard": ("updates-match", "inconclusive", "their position in a shard"),
+}
+HABITS = set_ups("shard_habits.py", {"adds_noise_to_gradients", "sums_asynchronously"})
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_the_treatment_of_shards_is_caught(fault):
+    report = check("shard_faults.py", fault)
+
+    assert [each.cause or each.check for each in report.findings] == [FINDINGS[fault]], str(report)
+    assert report.verdict == "fail"
+
+
+@slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_its_fixed_twin_passes_every_check(fault):
+    report = check("shard_faults.py", fault, "--fixed", strict=True)
+
+    assert report.ok, str(report)
+    assert report.checks["gradients-match"] == report.checks["updates-match"] == "pass"
+
+
+@pytest.mark.parametrize("name", [each for each in HABITS if each.values[0] not in GAPS])
+def test_correct_code_on_shards_passes(name):
+    report = check("shard_habits.py", name, strict=True)
+
+    assert report.ok, str(report)
+    assert report.checks["gradients-match"] == report.checks["updates-match"] == "pass"
+
+
+@pytest.mark.parametrize("name", [each for each in HABITS if each.values[0] in GAPS])
+def test_what_cannot_be_compared_is_skipped_with_the_reason(name):
+    skipped, verdict, reason = GAPS[name]
+    report = check("shard_habits.py", name)
+
+    assert (report.verdict, report.findings) == (verdict, ()), str(report)
+    assert report.checks[skipped] == "skipped"
+    assert reason in " ".join((*report.notes, *report.doubts))
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", ["sums_each_flat_parameter", "renormalises_before_and_after_steps"]
+)
+def test_sums_over_three_uneven_shards_pass(name):
+    report = check("shard_habits.py", name, world_size=3, strict=True)
+
+    assert report.ok, str(report)
