@@ -46,6 +46,7 @@ def verify(
     strict: bool | None = None,
     gpu_name: str | None = None,
     fsdp_optional: bool | None = None,
+    compile: str | bool | None = None,
     gate: Gate | None = None,
     workload: Workload | None = None,
 ) -> Report:
@@ -55,7 +56,7 @@ def verify(
     A scenario that cannot be checked raises `BadInput`.
     """
     options = with_defaults(
-        world_size, steps, backend, device, timeout, strict, gpu_name, fsdp_optional
+        world_size, steps, backend, device, timeout, strict, gpu_name, fsdp_optional, compile
     )
     workload = workload or (gate.workload if gate else None)
     job = jobs.VerifyJob(ScenarioTarget(scenario), options, workload, with_plan=gate is not None)
@@ -88,6 +89,7 @@ def verify_script(
     strict: bool | None = None,
     gpu_name: str | None = None,
     fsdp_optional: bool | None = None,
+    compile: str | bool | None = None,
     gate: Gate | None = None,
 ) -> Report:
     """Run a script's first optimizer steps with FSDP and without, as `shardcheck run` does.
@@ -98,7 +100,7 @@ def verify_script(
     if isinstance(args, str):
         raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
     options = with_defaults(
-        world_size, steps, backend, device, timeout, strict, gpu_name, fsdp_optional
+        world_size, steps, backend, device, timeout, strict, gpu_name, fsdp_optional, compile
     )
     found = find_script(os.fspath(script), module)
     config_file = None if config is None else os.fspath(config)

@@ -13,6 +13,8 @@ MAX_RANKS = 16
 MAX_STEPS = 10_000
 DEFAULT_STEPS = 8
 DEFAULT_TIMEOUT = 300.0
+OWN_BACKEND = "auto"
+"""For `Options.compile`: the back end that the program names, but aot_eager for inductor."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class Options:
     """What `torch.cuda.get_device_name()` answers where a CPU stands in for the GPU."""
     fsdp_optional: bool = False
     """DDP or hand-written parallelism in place of FSDP is not a fault."""
-    compile: str | None = None
-    """The back end with which the FSDP run really compiles. With None it runs eagerly."""
+    compile: str | bool | None = None
+    """The back end with which the FSDP run really compiles. With None it runs eagerly.
+    True becomes `OWN_BACKEND`, and False None."""
 
     def __post_init__(self) -> None:
         if self.world_size is not None:
@@ -44,6 +47,13 @@ class Options:
             raise BadInput("NCCL cannot run on the CPU.", "choose the gloo backend, or cuda.")
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise BadInput(f"The timeout is {self.timeout!r}.", "give it in seconds, above 0.")
+        if isinstance(self.compile, bool):
+            object.__setattr__(self, "compile", OWN_BACKEND if self.compile else None)
+        elif self.compile is not None and not (self.compile and isinstance(self.compile, str)):
+            raise BadInput(
+                f"{self.compile!r} is not the name of a back end of torch.compile.",
+                "give a name such as aot_eager or inductor, or give none.",
+            )
 
     @property
     def demands_gpus(self) -> bool:

@@ -13,6 +13,7 @@ import click
 from shardcheck import api
 from shardcheck.api import LaunchLine, Target
 from shardcheck.cli.flags import (
+    compile_flag,
     fsdp_optional_flag,
     output_flags,
     run_flags,
@@ -20,6 +21,7 @@ from shardcheck.cli.flags import (
     target_flags,
 )
 from shardcheck.cli.launch_line import ScriptCommandLine
+from shardcheck.cli.optional_value import CompilingCommand
 from shardcheck.cli.output import Outputs, coloured, show
 from shardcheck.data.quantities import parse_size
 from shardcheck.errors import BadInput, closest
@@ -29,10 +31,11 @@ from shardcheck.options import Load, Options, Workload
 from shardcheck.report import files
 
 
-@click.command()
+@click.command(cls=CompilingCommand)
 @target_flags
 @size_flags
 @fsdp_optional_flag
+@compile_flag
 @run_flags
 @output_flags
 def verify(target: Target, workload: Workload | None, options: Options, outputs: Outputs) -> int:
@@ -55,6 +58,7 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
 @click.option("--show-output", is_flag=True, help="Print what the script printed.")
 @click.option("--log", type=click.Path(path_type=Path), help="Write what the script printed.")
 @fsdp_optional_flag
+@compile_flag
 @run_flags
 @output_flags
 def run(

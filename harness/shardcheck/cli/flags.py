@@ -129,9 +129,14 @@ run_flags = flag_group(
     click.option("--gpu-name", metavar="NAME", help="What the GPU is called where there is none."),
 )
 
-# Only the commands that train have this. Its value reaches them through `run_flags`.
+# Only the commands that train have these. Their values reach them through `run_flags`.
 fsdp_optional_flag = click.option(
     "--fsdp-optional", is_flag=True, help="Accept DDP or hand-written parallelism without FSDP."
+)
+compile_flag = click.option(
+    "--compile",
+    metavar="[BACKEND]",
+    help="Really run torch.compile, against the eager reference; aot_eager by default.",
 )
 
 output_flags = flag_group(

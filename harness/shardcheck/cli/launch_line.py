@@ -9,6 +9,7 @@ import click
 
 from shardcheck import api
 from shardcheck.api import LaunchLine, is_python, launcher_at
+from shardcheck.cli.optional_value import with_backend
 from shardcheck.errors import BadInput, closest
 
 _OTHER_LAUNCHERS = ("deepspeed", "mpiexec", "mpirun", "sbatch", "srun")
@@ -44,6 +45,7 @@ def split_line(line: Sequence[str], own_flags: Mapping[str, bool]) -> tuple[list
                     "leave it out, or set the variable that stands for it, such as PYTHONWARNINGS.",
                 )
         elif words[0].startswith("-") and words[0] != "-":
+            words = with_backend(words)
             for owner, taken in flags.items():
                 known = own_flags if owner == "shardcheck" else ask(owner)
                 if length := _length_of_flag(words[0], known, may_abbreviate=owner == "torchrun"):

@@ -229,6 +229,13 @@ class StepCollectives:
 
 
 @dataclass(frozen=True)
+class Compiled:
+    """`torch.compile` handed one graph to this back end."""
+
+    backend: str
+
+
+@dataclass(frozen=True)
 class Note:
     """Something for the report to say."""
 

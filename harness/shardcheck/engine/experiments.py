@@ -8,6 +8,7 @@ from shardcheck.data.facts import StepCollectives
 from shardcheck.data.forward import TensorParallel
 from shardcheck.data.parallelism import Parallelism, combined
 from shardcheck.data.trace import Step, Trace
+from shardcheck.engine.compiling import with_compilation
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence, Expectations, Resumption
@@ -79,6 +80,9 @@ class Check:
         for experiment in (*self.extras, _twin, _train_mode, _control):
             evidence = experiment(runner, evidence)
         report = judge(evidence, runner.blank_report)
+        if self.options.compile:
+            eager = replace(self, options=replace(self.options, compile=None))
+            report = with_compilation(report, evidence.fsdp, partial(eager.run, placement))
         if not evidence.layout.parameters:
             return report
         sent = evidence.fsdp.of_rank(0, StepCollectives)
@@ -168,6 +172,8 @@ class Runner:
                 announce(f"{label}: step {steps}")
 
         announce(label)
+        if isinstance(backend := self.check.options.compile, str):
+            runs = tuple(run if run.plain else replace(run, compile=backend) for run in runs)
         logs = run_ranks(runs, self.placement, self.check.options.timeout, show_step)
         traces = [Trace(ranks) for ranks in logs]
         for trace in traces:

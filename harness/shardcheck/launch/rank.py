@@ -239,4 +239,5 @@ def _make_repeatable() -> None:
     # Importing torch's own test classes makes the public setter raise.
     torch._C._set_cudnn_benchmark(False)
     # Compiled kernels differ with the graph around them, and hide modules from the recorder.
+    # `--compile` undoes this in the FSDP run.
     torch.compiler.set_stance("force_eager")

@@ -14,6 +14,7 @@ from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
 from shardcheck.oracles.reference.replicas import Replicas
 from shardcheck.parallel.fsdp_on_cpu import complete_gloo, enable_fsdp_on_cpu, set_ranks_per_node
+from shardcheck.programs.compiling import Compilation, hide_from_dynamo
 from shardcheck.record.oracle import Oracle
 from shardcheck.record.probes import IN_FSDP_RUN, IN_REFERENCE
 from shardcheck.record.probes.checkpointing import force_train_mode
@@ -43,11 +44,16 @@ class Run:
     """Whether this is a reference run, in which FSDP's API works but shards nothing."""
     in_train_mode: bool = False
     """Whether to act as if the program called `model.train()` before each training pass."""
+    compile: str | None = None
+    """As in `Options`."""
 
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
         probes = IN_REFERENCE if self.plain else (*IN_FSDP_RUN, *self.program.probes)
-        recorder = Recorder(rank, self._oracles(rank), probes)
+        compilation = [Compilation(rank, self.compile)] if self.compile else []
+        recorder = Recorder(rank, [*self._oracles(rank), *compilation], probes)
+        if self.compile:
+            hide_from_dynamo(recorder)
         if self.in_train_mode:
             force_train_mode()
         try:

@@ -36,6 +36,8 @@ def _listen_to_passes(recorder: "Recorder") -> None:
     call: Any = nn.Module._call_impl
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Recording would break the graph here.
+            return call(module, *args, **kwargs)
         recorder.follow_thread(module)
         recorder.enter_module(module, (args, kwargs))
         output = None

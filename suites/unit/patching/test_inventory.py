@@ -65,9 +65,11 @@ def the_rarer_patches():
     from shardcheck.oracles.twin.watch import TwinWatch
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
+    from shardcheck.programs.compiling import Compilation, hide_from_dynamo
     from shardcheck.programs.script.config import _note_trainer_overrides
     from shardcheck.programs.script.early_variables import _Watcher
     from shardcheck.programs.script.processes import note_spawned_children
+    from shardcheck.record.recorder import Recorder
 
     _note_trainer_overrides(read_config(CONFIGS / "fsdp2.yaml"), print)
     if has(FSDP2_IN_ACCELERATE):
@@ -76,6 +78,8 @@ def the_rarer_patches():
     pretrained.weigh_before_loading(print)
     add_units(())
     TwinWatch(print)
+    Compilation(SimpleNamespace(placement=Placement("gloo", 1)), "auto")
+    hide_from_dynamo(Recorder.__new__(Recorder))
     watcher = _Watcher(SimpleNamespace(index=0, placement=Placement("gloo", 1)), print)
     watcher._await_import("HF_HOME")
     _given("torchrun", [])

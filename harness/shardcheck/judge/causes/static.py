@@ -26,6 +26,17 @@ FSDP_OFF = Cause(
 )
 
 
+COMPILED_DIFFERS = Cause(
+    "compiled-differs",
+    mistake="The program computes something else under torch.compile, or fails: a back end or a "
+    "graph pass is wrong, a custom operator misdeclares what it mutates, or code branches on "
+    "torch.compiler.is_compiling().",
+    evidence="The check fails with --compile, and passes without.",
+    fix="narrow it down: --compile=eager runs only dynamo, aot_eager adds the tracing of autograd "
+    "and of custom operators, and inductor adds its kernels.",
+)
+
+
 BASELINE_MISSING = Cause(
     "baseline-missing",
     mistake="The gate was given a baseline that does not exist, so it has nothing to hold.",

@@ -1,0 +1,66 @@
+"""What `--compile` adds to a report: that something was compiled, and what that is to blame for."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardcheck.data.facts import Compiled
+from shardcheck.data.finding import Finding
+from shardcheck.data.quantities import counted
+from shardcheck.data.trace import Trace
+from shardcheck.judge.causes.static import COMPILED_DIFFERS
+from shardcheck.judge.endings import culprit
+from shardcheck.patching.user_code import OUR_FOLDER
+from shardcheck.report.model import Report
+
+_LACKS_COMPILER = ("InvalidCxxCompiler", "TritonMissing", "Python.h: No such file")
+
+
+def with_compilation(report: Report, trace: Trace, check_eagerly: Callable[[], Report]) -> Report:
+    """`check_eagerly` runs the same check without `--compile`."""
+    graphs = Counter(each.backend for each in trace.of_rank(0, Compiled))
+    for backend, count in graphs.items():
+        report = report.with_notes(f"Rank 0 compiled {counted(count, 'graph')} with {backend}.")
+    errors = [each for each in report.findings if each.severity == "error"]
+    if errors and (doubt := _excuse(trace)):
+        others = tuple(each for each in report.findings if each.check != "completes")
+        traceback = next((each.traceback for each in errors if each.traceback), "")
+        report = replace(report, findings=others, doubts=(doubt,), traceback=traceback)
+        return report.with_skipped("completes")
+    if errors:
+        eager = check_eagerly()
+        if eager.doubts or "fail" in eager.checks.values():
+            return report.with_notes("The check does not pass without --compile either.")
+        warnings = tuple(each for each in report.findings if each not in errors)
+        return replace(report, findings=(_blame_compilation(errors), *warnings))
+    if not trace.first(Compiled):
+        doubt = "Nothing was compiled. See that the steps call what torch.compile returns."
+        return replace(report, doubts=(*report.doubts, doubt), exact=False)
+    return report
+
+
+def _excuse(trace: Trace) -> str | None:
+    """Why a crash of the compiler is not the program's fault."""
+    found = culprit(trace)
+    error = found[1].error if found else ""
+    if any(sign in error for sign in _LACKS_COMPILER):
+        return "The back end needs a compiler that is not installed. Try --compile=aot_eager."
+    # Dynamo's errors end with the frames that it was tracing.
+    if OUR_FOLDER in error.partition("from user code:")[2]:
+        return "torch.compile cannot trace one of shardcheck's stand-ins. Try fullgraph=False."
+    return None
+
+
+def _blame_compilation(errors: list[Finding]) -> Finding:
+    first = errors[0]
+    symptoms = [
+        line for each in errors for line in (f"{each.check}: {each.headline}", *each.symptoms)
+    ]
+    what = "fails" if first.check == "completes" else "computes something else"
+    return replace(
+        first,
+        message="\n".join([f"The program {what} when it is compiled", *first.explanation]),
+        fix=COMPILED_DIFFERS.fix,
+        cause=COMPILED_DIFFERS.id,
+        symptoms=tuple(symptoms),
+    )
