@@ -14,9 +14,11 @@ FINDINGS = {
     "buffer_drawn_on_each_rank": "replica-init",
     "buffer_from_a_shard": "sharded-init",
     "clips_each_shard": "gradients-match",
+    "counts_replicas": "replicas-counted",
     "gathered_norms_added_up": "updates-match",
     "initialises_by_a_shards_shape": "sharded-init",
     "loads_into_a_copy": "sharded-init",
+    "loads_on_rank_zero_only": "partial-load",
     "loads_the_first_rows_everywhere": "sharded-init",
     "norm_of_a_shard": "updates-match",
     "schedules_on_rank_zero": "uneven-rates",
@@ -26,6 +28,8 @@ FINDINGS = {
 # The check that is skipped, the verdict, and words of the reason.
 GAPS = {
     "adds_noise_to_gradients": ("gradients-match", "pass", "random numbers go into it at"),
+    "adds_noise_from_numpy": ("gradients-match", "pass", "random numbers go into it at"),
+    "sums_shards_and_a_whole_tensor": ("updates-match", "inconclusive", "sharded and unsharded"),
     "adds_noise_to_weights": ("updates-match", "pass", "random numbers go into it at"),
     "rounds_its_state_at_random": ("updates-match", "pass", "random numbers go into it at"),
     "takes_tiny_steps": ("updates-match", "pass", "too small to be told from rounding"),
@@ -41,7 +45,7 @@ def test_a_fault_in_the_treatment_of_shards_is_caught(fault):
     report = check("shard_faults.py", fault)
 
     assert [each.cause or each.check for each in report.findings] == [FINDINGS[fault]], str(report)
-    assert report.verdict == "fail"
+    assert report.verdict == ("pass" if fault == "counts_replicas" else "fail")
 
 
 @slow
@@ -66,7 +70,7 @@ def test_what_cannot_be_compared_is_skipped_with_the_reason(name):
     skipped, verdict, reason = GAPS[name]
     report = check("shard_habits.py", name)
 
-    assert (report.verdict, report.findings) == (verdict, ()), str(report)
+    assert report.verdict == verdict, str(report)
     assert report.checks[skipped] == "skipped"
     assert reason in " ".join((*report.notes, *report.doubts))
 

@@ -61,6 +61,22 @@ class RanksOwnBuffers:
 
 
 @dataclass(frozen=True)
+class DrawnBuffers:
+    """Buffers that were made from random numbers. They differ by rank only if the seeds do."""
+
+    names: frozenset[str]
+
+
+@dataclass(frozen=True)
+class UnevenlyWritten:
+    """Sharded weights whose whole copies differed between rank 0 and `rank`, and had been written
+    to more often on one of the two."""
+
+    names: tuple[str, ...]
+    rank: int
+
+
+@dataclass(frozen=True)
 class Untied:
     """Tied parameters that were one tensor before wrapping, and are now several."""
 
@@ -197,6 +213,14 @@ class FaintUpdates:
 class ShardsAdded:
     """The program has summed different parts of a tensor over the ranks, element by element."""
 
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class ReplicasCounted:
+    """The program's sum of its shards' squares is this many `times` the gradient's squared norm."""
+
+    times: int
     location: Location | None
 
 

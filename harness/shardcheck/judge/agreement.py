@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shardcheck.data.facts import RanksOwnBuffers
+from shardcheck.data.facts import DrawnBuffers, RanksOwnBuffers
 from shardcheck.data.topology import Topology
 from shardcheck.data.trace import Sample, Start, Trace
 
@@ -51,7 +51,7 @@ def _ranks_own_buffers(trace: Trace) -> set[str]:
         held = set[str]().union(*(start.buffers for start in trace.of_rank(rank, Start)))
         own |= named
         state |= held - named
-    return own - state
+    return own.difference(state, *(fact.names for fact in trace.each(DrawnBuffers)))
 
 
 def split_in(step: int, samples: Sequence[Mapping[str, Sample]]) -> Split | None:

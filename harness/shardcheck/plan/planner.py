@@ -110,7 +110,7 @@ def _sharding_findings(
     `ties` has the FQNs of each tied parameter before the model was wrapped.
     """
     broken = [names for names in ties if len(layout.parameters.keys() & names) > 1]
-    log = RankLog([Start(layout, {}, {}, 0), *(Untied(names, None, False) for names in broken)])
+    log = RankLog([Start(layout, {}, {}), *(Untied(names, None, False) for names in broken)])
     evidence = Evidence(Trace([log] * world_size), Trace([RankLog()]), Expectations(steps=0))
     diagnoses = []
     for cause in _LAYOUT_CAUSES:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from shardcheck.data.facts import Unfilled
+from shardcheck.data.facts import UnevenlyWritten, Unfilled
 from shardcheck.data.trace import Difference
 from shardcheck.judge.agreement import split_at_start
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
@@ -69,6 +69,29 @@ def replica_init(evidence: Evidence) -> Iterator[Diagnosis]:
             explains=TRAINING,
             step=0,
             rank=split.ranks[1],
+            location=evidence.wrapped_at,
+        )
+
+
+@cause(
+    "partial-load",
+    mistake="Weights are loaded on one rank only, and never broadcast. FSDP cuts each rank's shard "
+    "from that rank's own copy, so the model is part checkpoint and part random.",
+    evidence="The ranks' whole copies of a weight differ, and one rank has written to its copy "
+    "more often than another.",
+    fix="load on every rank, or broadcast: sync_module_states=True in FSDP1, and in FSDP2 "
+    "set_model_state_dict with broadcast_from_rank0=True.",
+)
+def partial_load(evidence: Evidence) -> Iterator[Diagnosis]:
+    fact = evidence.reference.first(UnevenlyWritten)
+    if fact and evidence.comparisons and not (_unfilled(evidence) or split_at_start(evidence.fsdp)):
+        yield Diagnosis(
+            "ranks-agree",
+            f"{subject(fact.names, 'is', 'are')} not loaded on every rank\n"
+            f"Ranks 0 and {fact.rank} cut their shards from different weights.",
+            fact.names,
+            step=0,
+            rank=fact.rank,
             location=evidence.wrapped_at,
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from shardcheck.data.facts import (
     OptimizerSeen,
     Rates,
+    ReplicasCounted,
     RoundedAwayUpdates,
     ShardsAdded,
     Unfrozen,
@@ -167,6 +168,24 @@ def shards_added(evidence: Evidence) -> Iterator[Diagnosis]:
             first.names,
             explains=TRAINING,
             step=first.step,
+            location=fact.location,
+        )
+
+
+@cause(
+    "replicas-counted",
+    mistake="Under HSDP, a gradient's norm is summed over all ranks, which counts each shard once "
+    "for each replica. Clipping then bites too early. A warning, as the sum may yet be divided.",
+    evidence="A sum over the ranks is a whole multiple of the gradient's squared norm.",
+    fix="sum over the mesh's shard dimension only, or divide by the number of replicas.",
+)
+def replicas_counted(evidence: Evidence) -> Iterator[Diagnosis]:
+    if evidence.comparisons and (fact := evidence.reference.first(ReplicasCounted)):
+        yield Diagnosis(
+            "gradients-match",
+            f"A gradient norm counts each shard {fact.times} times\n"
+            f"The sum{at(fact.location)} runs over the replicas too.",
+            severity="warning",
             location=fact.location,
         )
 

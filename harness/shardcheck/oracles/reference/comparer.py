@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from shardcheck.data.trace import Difference
 from shardcheck.launch.groups import cpu_group
 from shardcheck.parallel import current_topology
 from shardcheck.record.arrays import Array, assign, bucketed, dot
+
+Value = TypeVar("Value")
 
 _NONE: Mapping[str, float] = MappingProxyType({})
 
@@ -178,6 +180,12 @@ class Comparer:
                 dist.all_reduce(flat, group=cpu_group())
                 for name, whole in wholes.items():
                     assign(targets[name], whole)
+
+
+def from_rank_zero(value: Value) -> Value:
+    holder = [value]
+    dist.broadcast_object_list(holder, src=0, group=cpu_group(), device=torch.device("cpu"))
+    return holder[0]
 
 
 def _sums(theirs: Array, ours: Array, exists: bool, last_bits: float) -> Sums:

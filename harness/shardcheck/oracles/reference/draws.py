@@ -9,11 +9,16 @@ passes until the next pass.
 """
 
 import os
+import pickle
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _python_dispatch
@@ -22,9 +27,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.data.finding import Location
 from shardcheck.fake_cuda.devices import patch_factory
+from shardcheck.launch.groups import cpu_group
 from shardcheck.launch.rank import Rank
-from shardcheck.patching import Function, patch
-from shardcheck.patching.user_code import innermost_user_line, is_users, stack
+from shardcheck.patching import Function, caller, patch
+from shardcheck.patching.user_code import (
+    innermost_user_line,
+    is_called_from,
+    is_users,
+    module_of,
+    stack,
+)
 from shardcheck.record.arrays import as_array, digest
 from shardcheck.record.autograd import in_backward
 from shardcheck.record.trees import tensors_in
@@ -37,6 +49,7 @@ _METHODS = (
     *("bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_"),
     *("multinomial", "normal_", "random_", "uniform_"),
 )
+_MOST_GENERATORS = 8
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"})
 
 Lines = tuple[tuple[str, int], ...]
@@ -63,6 +76,16 @@ class Draw(NamedTuple):
 DrawsByName = Mapping[str, frozenset[Draw]]
 
 
+def of_all_ranks(draws: DrawsByName) -> DrawsByName:
+    """Merges what the ranks have seen. It is a collective."""
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, draws, group=cpu_group())
+    merged: dict[str, frozenset[Draw]] = {}
+    for found in by_rank:
+        merged |= {name: each | merged.get(name, frozenset()) for name, each in found.items()}
+    return merged
+
+
 def explain_a_difference(ours: frozenset[Draw], theirs: frozenset[Draw]) -> bool:
     """Whether both runs made a tensor by the same calls, and those gave other numbers.
 
@@ -84,6 +107,8 @@ class Draws(TorchDispatchMode):
         self._rank, self._on_draw = rank, on_draw
         self.is_wanted = False
         """Whether the next draw starts the mode."""
+        self.wants_buffers = False
+        """Whether it does so at least for a draw that initialises no layer."""
         # For each storage, the draws that went into each span of it.
         self._drawn = WeakIdKeyDictionary()
         for name in _FUNCTIONS:
@@ -92,6 +117,9 @@ class Draws(TorchDispatchMode):
             patch(Tensor, name, self._draw)
         # The draws in the files that the program has saved, which it may load again.
         self._saved: frozenset[Draw] = frozenset()
+        self._numpy = _NumpyDraws()
+        for name in ("as_tensor", "from_numpy", "tensor"):
+            patch_factory(name, self._convert)
         patch(torch, "save", self._save)
         patch(torch, "load", self._load)
         os.register_at_fork(after_in_child=self.stop)
@@ -126,6 +154,9 @@ class Draws(TorchDispatchMode):
     def start(self) -> None:
         self._switch(on=True)
 
+    def ignore_earlier_arrays(self) -> None:
+        self._numpy.mark()
+
     def stop(self) -> None:
         self._switch(on=False)
 
@@ -147,7 +178,24 @@ class Draws(TorchDispatchMode):
                 self._on_draw(_user_lines())
                 if self.is_wanted:
                     self.start()
+                elif self.wants_buffers:
+                    # Following each layer's initialisation would slow every model's construction.
+                    self._switch(on=not is_called_from("torch.nn.init"))
         return original(*args, **kwargs)
+
+    def _convert(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """An array counts as drawn if NumPy has drawn anything since backward or wrapping."""
+        tensor = original(*args, **kwargs)
+        if torch.compiler.is_compiling() or not (args and type(args[0]) is np.ndarray):
+            return tensor
+        is_ours = module_of(caller(sys._getframe())).startswith("shardcheck.")
+        if self.is_wanted and not is_ours and self._is_between_passes():
+            with self._rank.own_code():
+                if self._numpy.has_drawn():
+                    draw = Draw(_user_lines(), "numpy", (), _digest(tensor))
+                    self._write(tensor, frozenset([draw]), overwrites=True)
+                    self.start()
+        return tensor
 
     def _save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._saved |= self.of((args, kwargs))
@@ -203,6 +251,29 @@ class Draws(TorchDispatchMode):
             if draws:
                 spans = self._drawn.setdefault(tensor.untyped_storage(), {})
                 spans[_span(tensor)] = draws | spans.get(_span(tensor), frozenset())
+
+
+class _NumpyDraws:
+    """Watches NumPy's global generator, and the latest ones from `default_rng`."""
+
+    def __init__(self) -> None:
+        self._generators: deque[np.random.Generator] = deque(maxlen=_MOST_GENERATORS)
+        self._marked = self._states()
+        patch(np.random, "default_rng", self._make)
+
+    def _make(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._generators.append(generator := original(*args, **kwargs))
+        return generator
+
+    def _states(self) -> bytes:
+        states = [each.bit_generator.state for each in list(self._generators)]
+        return pickle.dumps((np.random.get_state(), states))
+
+    def mark(self) -> None:
+        self._marked = self._states()
+
+    def has_drawn(self) -> bool:
+        return self._states() != self._marked
 
 
 def in_forward() -> bool:

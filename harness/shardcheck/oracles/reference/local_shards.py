@@ -5,6 +5,7 @@ the comparison shows it. Elementwise code is right in both. For sums, see [Note:
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -73,9 +74,10 @@ def _picks_rows(args: Any) -> bool:
     index = index[0] if isinstance(index, tuple) and index else index
     if isinstance(index, Tensor):
         return index.dtype != torch.bool
-    return index not in (None, ..., slice(None))
+    return not (index is None or index is ... or (type(index) is slice and index == slice(None)))
 
 
+@functools.cache
 def _is_elementwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()

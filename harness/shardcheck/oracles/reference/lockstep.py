@@ -25,23 +25,29 @@ import functools
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from shardcheck.data.facts import FaintUpdates, Note, OutOfStep, Redrawn, Unmirrored
+from shardcheck.data.facts import DrawnBuffers, Note, OutOfStep, Redrawn, Unmirrored
 from shardcheck.data.trace import Comparison, Difference
 from shardcheck.launch.groups import cpu_group, group_for
 from shardcheck.launch.rank import Rank
-from shardcheck.oracles.reference import tolerance
-from shardcheck.oracles.reference.comparer import Comparer, Measure
-from shardcheck.oracles.reference.draws import Draw, Draws, DrawsByName, Lines, explain_a_difference
+from shardcheck.oracles.reference import first_weights, tolerance
+from shardcheck.oracles.reference.comparer import Comparer, Measure, from_rank_zero
+from shardcheck.oracles.reference.draws import (
+    Draws,
+    DrawsByName,
+    Lines,
+    explain_a_difference,
+    of_all_ranks,
+)
+from shardcheck.oracles.reference.faint_updates import FaintUpdateFinder
 from shardcheck.oracles.reference.inbox import Event, Inbox, Shards
 from shardcheck.oracles.reference.replicas import Replicas
 from shardcheck.oracles.reference.shard_sums import Call, Part, ShardSums, watch_sums
-from shardcheck.record.arrays import Array, as_array, assign, comparable, digest, norm
+from shardcheck.record.arrays import Array, as_array, comparable, norm
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
 from shardcheck.record.randomness import RandomState
@@ -67,7 +73,10 @@ class _Side(Oracle):
         self._inventory = inventory
 
     def before_fsdp(self) -> None:
-        self._draws.is_wanted = True
+        if not self._draws.is_wanted:
+            self._draws.stop()
+            self._draws.ignore_earlier_arrays()
+        self._draws.is_wanted, self._draws.wants_buffers = True, False
 
     def before_forward(self) -> None:
         self._draws.stop()
@@ -95,6 +104,10 @@ class _Side(Oracle):
 class Leader(_Side):
     """Sends this rank's tensors to the follower. See [Note: The lock-step protocol]."""
 
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._draws.wants_buffers = True
+
     def before_random_draw(self) -> None:
         self._link.send(Event(_BEFORE_THE_MODEL, RandomState.capture()))
 
@@ -121,7 +134,10 @@ class Leader(_Side):
             buffers = {name: as_array(buffer) for name, buffer in inventory.buffers().items()}
             draws = self._first_draws(point)
             shards = replace(shards, regions=regions, buffers=buffers, draws=draws)
-            self._draws.is_wanted = False  # From here on, the reference's own draws decide.
+            if drawn := frozenset(draws.keys() & buffers.keys()):
+                self._emit(DrawnBuffers(drawn))
+            # From here on, the reference's own draws decide.
+            self._draws.is_wanted = self._draws.wants_buffers = False
         self._link.send(shards)
 
     def loss_noise(self, precision: Precision) -> float:
@@ -149,6 +165,7 @@ class Follower(_Side):
         self._inbox, self._replicas = Inbox(self._link), replicas
         self._comparer = Comparer()
         self._sums = ShardSums(rank.emit, self._is_sharded)
+        first_weights.count_truncated_draws_alike()
         self._is_following = True
         self._has_diverged = False
         # Whether random numbers have been drawn for shards, which sets the runs' RNG states apart.
@@ -156,8 +173,7 @@ class Follower(_Side):
         # The norms of the gradients after the latest backward, before any unscaling or clipping.
         self._reduced_norms: Mapping[str, float] = {}
         self._largest_update: dict[str, float] = {}
-        # For each parameter that has had a gradient, whether an update has stood out from rounding.
-        self._is_resolved: dict[str, bool] = {}
+        self._faint_updates = FaintUpdateFinder(rank.emit)
         # The `optimizer_noise` of each parameter whose optimizer has any.
         self._optimizer_noise: dict[torch.Tensor, float] = {}
 
@@ -211,46 +227,39 @@ class Follower(_Side):
     def _follow_first_weights(
         self, point: ComparisonPoint, shards: Shards, measures: Measures
     ) -> Differences:
-        differences = self._first_differences(point, measures)
-        theirs, ours = _of_all_ranks(shards.draws), _of_all_ranks(self._first_draws(point))
+        inventory = point.inventory
+        differences = first_weights.weight_differences(inventory, measures)
+        matched = [n for n in measures if n not in differences and self._comparer.is_sharded(n)]
+        first_weights.report_uneven_writes(inventory, matched, self._emit)
+        theirs, ours = of_all_ranks(shards.draws), of_all_ranks(self._first_draws(point))
         redrawn = [n for n in ours if n in theirs and explain_a_difference(ours[n], theirs[n])]
         if redrawn:
             self._emit(Redrawn("start", tuple(redrawn), None))
         # Without FSDP, a program may load the weights on rank 0 alone.
         if unequal := [name for name in _mismatched(differences) if name not in redrawn]:
-            again = self._first_differences(point, self._as_on_rank_zero(shards, point, unequal))
-            for name in unequal:
-                if name not in _mismatched(again):
-                    del differences[name]
+            again = self._as_on_rank_zero(shards, point, unequal)
+            remaining = _mismatched(first_weights.weight_differences(inventory, again))
+            for name in set(unequal).difference(remaining):
+                del differences[name]
         self._check_for_obstacles(point, [n for n in _mismatched(differences) if n not in redrawn])
         # Weights that measured as identical are adopted too: each rank has compared only the region
         # of its leader's shard, and unseeded ranks differ everywhere else.
         self._adopt_weights(shards, point, measures)
-        differences |= _adopt_buffers(point.inventory, shards.buffers)
+        differences |= first_weights.adopt_buffers(inventory, shards.buffers)
         assert shards.random_state is not None
         shards.random_state.restore()
         self._sums.obstacle = None
         return differences
-
-    def _first_differences(self, point: ComparisonPoint, measures: Measures) -> Differences:
-        differences = {}
-        for name, measure in measures.items():
-            if not measure.is_identical:
-                weight = comparable(point.inventory.parameters[name])
-                size = norm(as_array(weight))
-                allowed = tolerance.kernel_noise(weight.dtype) * size
-                differences[name] = measure.difference(size, allowed, size)
-        # Unseeded ranks have other norms, and all must come to the same verdict.
-        agreed: list[Any] = [differences]
-        if differences:
-            dist.broadcast_object_list(agreed, src=0, group=cpu_group(), device=torch.device("cpu"))
-        return dict(agreed[0])
 
     def _follow_gradients(
         self, point: ComparisonPoint, shards: Shards, measures: Measures
     ) -> Differences:
         if point.kind == "backward":
             self._reduced_norms = point.norms
+            self._draws.ignore_earlier_arrays()
+            self._sums.gradient_norm = math.hypot(*point.norms.values())
+            owners = (self._replicas.by_name[name].unit for name in point.norms)
+            self._sums.has_unsharded_parameters = not all(owners)
         parameters = point.inventory.parameters
         drawn = self._take_draws({name: parameters[name].handle.grad for name in measures})
         point, measures = self._with_one_version(shards, point, measures)
@@ -290,27 +299,13 @@ class Follower(_Side):
                 allowed = min(allowed, measure.explained_by(arithmetic))
                 differences[name] = measure.difference(size, allowed, update)
         differences = self._excusing_draws(point, differences, drawn)
-        self._note_faint_updates(point)
+        self._faint_updates.after_update(point, self._reduced_norms)
         noisy = [name for name, difference in differences.items() if difference.is_noise]
         self._adopt_weights(shards, point, noisy)
         if self._has_drawn_for_shards and shards.random_state:
             shards.random_state.restore()
         self._sums.obstacle = None
         return differences
-
-    def _note_faint_updates(self, point: ComparisonPoint) -> None:
-        before = dict(self._is_resolved)
-        for name, parameter in point.inventory.parameters.items():
-            if self._reduced_norms.get(name) and not self._is_resolved.get(name):
-                weight = comparable(parameter)
-                update = point.norms[name]
-                self._is_resolved[name] = tolerance.stands_out(
-                    update, as_array(weight), weight.dtype
-                )
-        if self._is_resolved != before:
-            self._emit(
-                FaintUpdates(tuple(n for n, is_so in self._is_resolved.items() if not is_so))
-            )
 
     def _take_draws(self, tensors: Mapping[str, torch.Tensor | None]) -> DrawsByName:
         drawn = self._draws.take(tensors)
@@ -322,7 +317,7 @@ class Follower(_Side):
     ) -> Differences:
         """Allows any finite difference in the tensors that random numbers went into."""
         if unequal := _mismatched(differences):
-            drawn = _of_all_ranks(drawn)
+            drawn = of_all_ranks(drawn)
         names = [
             n for n, each in differences.items() if n in drawn and math.isfinite(each.distance)
         ]
@@ -333,6 +328,8 @@ class Follower(_Side):
 
     def _check_for_obstacles(self, point: ComparisonPoint, unequal: Collection[str]) -> None:
         """A first difference proves nothing after code that cannot work on whole tensors."""
+        if point.kind == "backward":  # The program may yet average what is outside the units.
+            unequal = [name for name in unequal if self._replicas.by_name[name].unit]
         if not unequal or self._has_diverged:
             return
         self._has_diverged = True
@@ -381,9 +378,8 @@ class Follower(_Side):
         ]
         if not split:
             return point, measures
-        norms: list[Any] = [point.norms]
-        dist.broadcast_object_list(norms, src=0, group=cpu_group(), device=torch.device("cpu"))
-        point = replace(point, norms={**point.norms, **{n: norms[0].get(n, 0.0) for n in split}})
+        norms = from_rank_zero({name: point.norms.get(name, 0.0) for name in split})
+        point = replace(point, norms={**point.norms, **norms})
         return point, measures | self._as_on_rank_zero(shards, point, split)
 
     def _as_on_rank_zero(
@@ -457,29 +453,6 @@ def _storages(parameter: torch.Tensor) -> list[torch.UntypedStorage]:
 
 def _mismatched(differences: Differences) -> list[str]:
     return [name for name, difference in differences.items() if not difference.is_noise]
-
-
-def _of_all_ranks(draws: DrawsByName) -> DrawsByName:
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, draws, group=cpu_group())
-    merged: dict[str, frozenset[Draw]] = {}
-    for found in by_rank:
-        merged |= {name: each | merged.get(name, frozenset()) for name, each in found.items()}
-    return merged
-
-
-def _adopt_buffers(inventory: Inventory, theirs: Mapping[str, Array]) -> Differences:
-    """Returns how the buffers differed on this rank."""
-    differences = {}
-    for name, buffer in inventory.buffers().items():
-        ours, values = as_array(buffer), theirs.get(name)
-        # Equal buffers are left alone: an expanded one, like position ids, cannot be written.
-        if values is not None and values.shape == ours.shape and digest(values) != digest(ours):
-            size = norm(ours)
-            allowed = tolerance.kernel_noise(buffer.dtype) * size
-            differences[name] = Measure.of(values, ours).difference(size, allowed, size)
-            assign(buffer, values)
-    return differences
 
 
 def _value(point: ComparisonPoint, name: str) -> Array | None:

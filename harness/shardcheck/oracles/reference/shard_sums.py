@@ -14,6 +14,7 @@ that is never summed, or is summed wrongly, still differs from the FSDP run's.
 
 import functools
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -28,7 +29,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardcheck.data.facts import ShardsAdded
+from shardcheck.data.facts import ReplicasCounted, ShardsAdded
 from shardcheck.launch.rank import Rank
 from shardcheck.patching import Function, caller, patch
 from shardcheck.patching.user_code import current_user_line, module_of, stack
@@ -187,6 +188,9 @@ class ShardSums:
         self._reported: set[Hashable] = set()
         self.obstacle: str | None = None
         """What the program has done that has no counterpart for whole tensors."""
+        self.gradient_norm = 0.0
+        """That of the whole model, after the latest backward."""
+        self.has_unsharded_parameters = False
 
     def mask(self, call: Call, theirs: Part | None) -> Tensor | None:
         """The elements that this rank must contribute as zeros. A collective of `call.group`."""
@@ -220,20 +224,33 @@ class ShardSums:
         )
         holders, is_explained = best_holders(own, other, close, call.kind)
         depends_on_shard = _is_uniform(own) & ~_is_uniform(other) & ~is_explained
-        if call.kind == "sum":
-            return np.where(depends_on_shard, 1, holders)
-        if depends_on_shard.any():
-            self._exchanges_shards(call)
-        return holders
+        if call.kind == "gather":
+            if depends_on_shard.any():
+                self._exchanges_shards(call)
+            return holders
+        if depends_on_shard.any() and self.has_unsharded_parameters:
+            # Each rank may have added its share of those, and one rank's share is not the whole.
+            self._note_obstacle("the program sums over sharded and unsharded tensors at once")
+        times = int(holders.min())
+        is_the_norm = math.isclose(ours[0].total, self.gradient_norm**2, rel_tol=close)
+        if 1 < times < len(ours) and is_the_norm:
+            self._emit_once(call, ReplicasCounted(times, current_user_line()))
+        return np.where(depends_on_shard, 1, holders)
 
     def _exchanges_shards(self, call: Call) -> None:
-        location = current_user_line()
         if call.kind == "gather":
-            place = f" at {location}" if location else ""
-            self.obstacle = f"the program passes its shards between the ranks by hand{place}"
-        elif call.key not in self._reported:
+            self._note_obstacle("the program passes its shards between the ranks by hand")
+        else:
+            self._emit_once(call, ShardsAdded(current_user_line()))
+
+    def _note_obstacle(self, what: str) -> None:
+        location = current_user_line()
+        self.obstacle = f"{what} at {location}" if location else what
+
+    def _emit_once(self, call: Call, fact: object) -> None:
+        if call.key not in self._reported:
             self._reported.add(call.key)
-            self._emit(ShardsAdded(location))
+            self._emit(fact)
 
 
 def best_holders(ours: Array, theirs: Array, close: float, kind: Kind) -> tuple[Array, Array]:

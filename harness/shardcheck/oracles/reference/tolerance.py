@@ -7,10 +7,8 @@ these bounds hold at step 200 as at step 1. They scale with the tensor, not with
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from shardcheck.record.arrays import Array
 from shardcheck.record.oracle import epsilon
 
 _FP32 = torch.finfo(torch.float32).eps
@@ -79,9 +77,3 @@ def update_tolerance(weight: float, update: float, dtype: torch.dtype, noise: fl
 def last_bits(dtype: torch.dtype) -> float:
     """The relative error of one element, which weight decay and the update each round."""
     return 2 * epsilon(dtype)
-
-
-def stands_out(update: float, weight: Array, dtype: torch.dtype) -> bool:
-    """Whether an error of half of this update would exceed the last bits of some elements."""
-    typical = update / math.sqrt(weight.size or 1)
-    return bool(update) and bool(np.any(last_bits(dtype) * abs(weight) < typical / 2))

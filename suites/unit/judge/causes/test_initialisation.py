@@ -60,6 +60,14 @@ def test_a_parameter_that_trains_outside_the_units_is_unsynced_however_it_began(
     assert case.finding().cause == "unsynced-parameter"
 
 
+def test_weights_that_one_rank_has_loaded_are_named_unless_replicas_show_it():
+    case = Case()
+    case.reference.unevenly_written(HEAD)
+    assert (case.finding().cause, case.finding().parameters) == ("partial-load", (HEAD,))
+    case.fsdp.holds(HEAD, [1.0, 2.0])
+    assert case.finding().cause == "replica-init"
+
+
 def test_other_first_weights_than_the_references_are_named():
     case = Case()
     case.differs("start", 1, WEIGHT_0)
