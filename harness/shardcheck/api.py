@@ -81,6 +81,7 @@ def verify_script(
     config: str | os.PathLike[str] | None = None,
     shrink: bool = False,
     shrink_set: Mapping[str, object] | None = None,
+    joined: bool = False,
     world_size: int | None = None,
     steps: int | None = None,
     backend: Backend | None = None,
@@ -94,8 +95,9 @@ def verify_script(
 ) -> Report:
     """Run a script's first optimizer steps with FSDP and without, as `shardcheck run` does.
 
-    With `module`, `script` is a module's name. A script that is missing, has a syntax error or
-    needs more memory than there is raises `BadInput`.
+    With `module`, `script` is a module's name. `joined` also compares the first step with one
+    process on all the ranks' batches. A script that is missing, has a syntax error or needs more
+    memory than there is raises `BadInput`.
     """
     if isinstance(args, str):
         raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
@@ -106,7 +108,7 @@ def verify_script(
     config_file = None if config is None else os.fspath(config)
     sizes = dict(shrink_set or {})
     command = ScriptCommand(found, tuple(map(str, args)), config_file, shrink or bool(sizes), sizes)
-    return published(check(jobs.ScriptJob(command, options), gate))
+    return published(check(jobs.ScriptJob(command, options, joined=joined), gate))
 
 
 def make_plan(

@@ -55,6 +55,7 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
 @click.option("--config", type=click.Path(), help="An accelerate YAML or a Trainer JSON.")
 @click.option("--shrink", is_flag=True, help="Make the script's models tiny and random.")
 @click.option("--shrink-set", multiple=True, metavar="NAME=VALUE", help="Shrink, and set a size.")
+@click.option("--joined", is_flag=True, help="Also compare with one process on all the batches.")
 @click.option("--show-output", is_flag=True, help="Print what the script printed.")
 @click.option("--log", type=click.Path(path_type=Path), help="Write what the script printed.")
 @fsdp_optional_flag
@@ -68,6 +69,7 @@ def run(
     config: str | None,
     shrink: bool,
     shrink_set: tuple[str, ...],
+    joined: bool,
     show_output: bool,
     log: Path | None,
     launch_line: LaunchLine,
@@ -85,7 +87,7 @@ def run(
     log = log if api.is_rank_zero() else None
     if log:
         files.require_writable(log)
-    report = outputs.run_job(api.jobs.ScriptJob(command, options, launch_line))
+    report = outputs.run_job(api.jobs.ScriptJob(command, options, launch_line, joined))
     if show_output:
         show(coloured(report.output))
     try:

@@ -49,12 +49,14 @@ class ScriptJob:
     command: ScriptCommand
     options: Options
     line: LaunchLine = field(default_factory=LaunchLine)
+    joined: bool = False
     warm = ("shardcheck.engine.scripts",)
 
     def run(self) -> Report:
         from shardcheck.engine.scripts import check_script
 
-        return check_script(self.command, with_torchrun_world_size(self.options), self.line)
+        options = with_torchrun_world_size(self.options)
+        return check_script(self.command, options, self.line, self.joined)
 
 
 @dataclass(frozen=True)

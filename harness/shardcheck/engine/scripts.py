@@ -3,11 +3,13 @@
 import contextlib
 import pkgutil
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from shardcheck.data.libraries import library_of
 from shardcheck.data.quantities import counted
 from shardcheck.engine.experiments import Check
+from shardcheck.engine.joined import in_one_process
 from shardcheck.engine.launchers import read_line
 from shardcheck.judge.evidence import Expectations
 from shardcheck.launch.placement import on_working_devices
@@ -26,7 +28,9 @@ RANKS = 2
 _RANKS_ONLY = {("num_processes",), ("num_machines",), ("gpu_ids",)}
 
 
-def check_script(command: ScriptCommand, options: Options, line: LaunchLine) -> Report:
+def check_script(
+    command: ScriptCommand, options: Options, line: LaunchLine, joined: bool
+) -> Report:
     launch = read_line(line, command.config)
     command = replace(command, launch=replace(launch, ranks=options.world_size or launch.ranks))
     asked = options.world_size
@@ -39,13 +43,15 @@ def check_script(command: ScriptCommand, options: Options, line: LaunchLine) -> 
     expected = Expectations(
         steps, is_third_party=True, is_script=True, fsdp_optional=options.fsdp_optional
     )
-    check = Check(command.script.name, ScriptProgram(command, steps, config), options, expected)
+    program = ScriptProgram(command, steps, config)
+    extras = [partial(in_one_process, program)] if joined else []
+    check = Check(command.script.name, program, options, expected, extras)
     try:
         report = on_working_devices(check.run, options, ranks, config.gpu_ids if config else ())
     except OtherWorldSize as spawned:
         if options.world_size or launch.ranks:
             raise
-        return check_script(command, replace(options, world_size=spawned.ranks), line)
+        return check_script(command, replace(options, world_size=spawned.ranks), line, joined)
     report = report.with_notes(*launch.notes)
     if config:
         # Trainer's settings also depend on the script's arguments, so the ranks have noted them.

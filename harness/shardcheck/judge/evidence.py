@@ -8,6 +8,7 @@ from functools import cached_property
 
 from shardcheck.data.facts import OptimizerSeen, ParamsWithGrad, Rates, Unmirrored, Untied, Wrapped
 from shardcheck.data.finding import Location
+from shardcheck.data.joined import JoinedCompared, NotJoined
 from shardcheck.data.layout import Layout
 from shardcheck.data.trace import Comparison, Difference, Point, Step, Trace
 
@@ -77,6 +78,8 @@ class Evidence:
     resumption: Resumption | None = None
     in_train_mode: Trace | None = None
     """The FSDP run again in train mode. Run only if eval mode may have disabled checkpointing."""
+    one_process: JoinedCompared | NotJoined | None = None
+    """What `joined` is for a scenario, for a script."""
     twin: Trace | None = None
     """One step beside the unsharded twin. Run only if the model is tensor-parallel."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from shardcheck.data.facts import OutOfStep
+from shardcheck.data.joined import NotJoined
 from shardcheck.data.trace import Trace
 from shardcheck.judge.crashes import excuse
 from shardcheck.judge.endings import culprit, describe
@@ -56,6 +57,8 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
         yield "No weight changed under a learning rate of 0 or close to it. Run more steps."
     if evidence.joined and "step" not in {each.point for each in evidence.joined.all_comparisons}:
         yield "The step on the joined batch could not be compared."
+    if isinstance(found := evidence.one_process, NotJoined):
+        yield f"The step on the joined batch could not be compared: {found.reason}."
     if (resumption := evidence.resumption) and resumption.restored:
         if differs_before_saving(evidence.fsdp, resumption):
             yield "The run that was saved had already left the unbroken one. Seed the program."

@@ -18,6 +18,7 @@ from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.folding import fold
 from shardcheck.judge.forward import forward_matches, forward_notes
 from shardcheck.judge.inconclusive import doubts_about
+from shardcheck.judge.joined import one_process
 from shardcheck.judge.resume import resume
 from shardcheck.judge.uncompared import uncompared
 from shardcheck.report.model import Outcome, Report
@@ -88,6 +89,8 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         results["resume"] = resume(evidence.fsdp, evidence.resumption)
     if evidence.joined:
         results["joined-batch"] = joined_batch(evidence.joined)
+    if evidence.one_process:
+        results["joined-batch"] = one_process(evidence.one_process)
     return results
 
 

@@ -23,7 +23,8 @@ def constant_factors(loss: Tensor) -> Iterator[float]:
         constant = node._saved_other
         if isinstance(constant, Tensor) and constant.numel() != 1:
             return
-        value = float(constant)
+        with torch._C._DisableTorchDispatch():  # A mode would turn a wrapped number into a float.
+            value = float(constant)
         yield 1 / value if node.name().startswith("Div") and value else value
         node = operand
 

@@ -62,6 +62,7 @@ def the_rarer_patches():
     from shardcheck.hf.config.training import wrap_exactly
     from shardcheck.launch import on_gpu
     from shardcheck.launch.placement import Placement
+    from shardcheck.oracles.joined.first_step import RankOfMany
     from shardcheck.oracles.twin.watch import TwinWatch
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
@@ -78,6 +79,7 @@ def the_rarer_patches():
     pretrained.weigh_before_loading(print)
     add_units(())
     TwinWatch(print)
+    RankOfMany(None, Path(os.devnull))
     Compilation(SimpleNamespace(placement=Placement("gloo", 1)), "auto")
     hide_from_dynamo(Recorder.__new__(Recorder))
     watcher = _Watcher(SimpleNamespace(index=0, placement=Placement("gloo", 1)), print)

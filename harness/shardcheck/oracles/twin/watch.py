@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardcheck.data.forward import TwinSkipped
@@ -13,13 +13,9 @@ from shardcheck.errors import reason_of
 from shardcheck.oracles.twin.recording import CannotFollow, Recording
 from shardcheck.oracles.twin.search import compare_with_twin
 from shardcheck.oracles.twin.set_up import SetUp
-from shardcheck.patching import Function, converting, patch, returning
+from shardcheck.patching import Function, patch
 from shardcheck.record.autograd import in_backward
-
-_DROPOUTS = (
-    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
-    *("alpha_dropout", "feature_alpha_dropout"),
-)
+from shardcheck.record.dropout import switch_off_dropout
 
 
 class TwinWatch:
@@ -33,10 +29,7 @@ class TwinWatch:
         self._seen: set[nn.Module] = set()
         self._running = threading.local()
         patch(nn.Module, "_call_impl", self._call)
-        for name in _DROPOUTS:
-            patch(nn.functional, name, _without_dropout)
-        no_dropout = converting(4, "dropout_p", returning(0.0))
-        patch(nn.functional, "scaled_dot_product_attention", no_dropout)
+        switch_off_dropout()  # Whole tensors and shards draw different masks.
 
     def _call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self._running, "model", None) is not None or in_backward():
@@ -77,8 +70,3 @@ class TwinWatch:
         except Exception as error:
             # A model may hold anything, such as a tensor subclass that cannot be gathered.
             self._emit(TwinSkipped(f"the model could not be copied ({reason_of(error)})"))
-
-
-def _without_dropout(original: Function, input: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-    """Whole tensors and shards draw different masks."""
-    return input
