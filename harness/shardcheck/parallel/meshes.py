@@ -93,6 +93,13 @@ class MeshWatcher:
         return max(candidates, key=lambda axes: (fit(axes), uses(axes)))
 
 
+def tensor_parallel_ranks(units: Iterable[LiveUnit], parameters: Iterable[Tensor]) -> set[int]:
+    """The ranks that compute this rank's layers with it. Empty without tensor parallelism."""
+    of_fsdp = {axis.ranks for axis, _ in _data_parallel((), units)}
+    axes = _model_parallel(parameters, of_fsdp)
+    return {rank for axis, kind in axes if kind == "TP" for rank in axis.ranks}
+
+
 def _independent(axes: list[_Axis]) -> list[_Axis]:
     """Axes that meet only in this rank, outermost first. FSDP may span another parallelism's."""
     chosen: dict[str, _Axis] = {}

@@ -13,12 +13,15 @@ import torch.distributed as dist
 from shardcheck.errors import BadInput
 from shardcheck.fake_cuda.devices import DeviceMap
 from shardcheck.launch.device import device
+from shardcheck.launch.rank import seed_everything
 from shardcheck.parallel import current_topology
+from shardcheck.parallel.meshes import tensor_parallel_ranks
 from shardcheck.patching import converting, patch, returning
 from shardcheck.programs.program import pretend_gpu
 from shardcheck.programs.scenario import checkpoints
 from shardcheck.programs.scenario.loop import batch_generator, build_loop, draw_batch, take_step
 from shardcheck.programs.size_limit import SizeLimit, guard_new_models
+from shardcheck.record.inventory import Inventory
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.recorder import Recorder
 from shardcheck.record.stopping import StopAfter
@@ -43,8 +46,17 @@ class ScenarioProgram:
             place = DeviceMap(device(), functools.cache(recorder.note))
             pretend_gpu(recorder.rank, place)
             patch(dist, "new_group", converting(2, "backend", returning("gloo")))
-        rank = recorder.rank.index
-        return build_loop(self.scenario, rank, generator=generator, on_model=recorder.name_after)
+        rank, seed = recorder.rank.index, torch.initial_seed()
+        generator = generator or batch_generator(rank)
+        loop = build_loop(self.scenario, rank, generator=generator, on_model=recorder.name_after)
+        model = Inventory({"": loop.model})
+        handles = (parameter.handle for parameter in model.parameters.values())
+        if len(group := tensor_parallel_ranks(model.units, handles)) > 1:
+            # They share their activations, and so need the same batches and dropout masks.
+            generator.set_state(batch_generator(min(group)).get_state())
+            if torch.initial_seed() == seed:  # The scenario has not chosen a seed of its own.
+                seed_everything(seed - rank + min(group))
+        return loop
 
     def _train(self, loop: Loop, recorder: Recorder, until: int) -> None:
         recorder.watch_model(loop.model)
