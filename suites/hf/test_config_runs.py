@@ -6,6 +6,7 @@ from fixtures.configs import CONFIGS, rewritten
 from fixtures.versions import needs
 from shardcheck import verify
 from shardcheck.hf import configured_scenario
+from shardcheck.integrations.accelerate import why_no_tensor_parallel
 
 slow = pytest.mark.slow
 
@@ -70,7 +71,7 @@ def test_trainer_shows_the_checkpointing_fault_too(tmp_path):
 @slow
 @pytest.mark.parametrize("config", ["fsdp1-hybrid.yaml", "fsdp2-hybrid.yaml"])
 def test_a_cluster_config_passes_on_four_ranks(config):
-    report = check("llama", config)
+    report = check("llama", config, world_size=4)
     assert (report.verdict, report.findings, report.world_size) == ("pass", (), 4)
 
 
@@ -104,3 +105,27 @@ def test_lora_with_flat_parameters_needs_and_gets_pefts_policy(tmp_path):
     pytest.importorskip("peft")
     path = rewritten("fsdp1.yaml", tmp_path, ("orig_params: true", "orig_params: false"))
     assert check("llama", path, lora=True).verdict == "pass"
+
+
+@slow
+@needs("accelerate>=1.10")
+def test_context_parallelism_gives_the_loss_of_one_rank():
+    report = check("llama", "fsdp2-context.yaml")
+
+    assert (report.verdict, report.findings) == ("pass", ()), str(report)
+    assert report.to_dict()["parallelism"] == {"kinds": ["FSDP2", "CP"], "mesh": {"cp": 2}}
+    alone = check("llama", "fsdp2.yaml", precision="fp32", world_size=1)
+    assert report.fsdp_loss == pytest.approx(alone.fsdp_loss, rel=1e-4)
+
+
+@slow
+@needs("accelerate>=1.10")
+def test_tensor_parallelism_runs_unless_the_libraries_cannot(tmp_path):
+    # accelerate 1.10 cannot broadcast weights over a mesh of several dimensions.
+    change = ("fsdp_version: 2", "fsdp_version: 2\n  fsdp_cpu_ram_efficient_loading: false")
+    report = check("llama", rewritten("fsdp2-hybrid.yaml", tmp_path, change), world_size=4)
+
+    assert report.ok, str(report)
+    is_broken = any("A real job crashes" in note for note in report.notes)
+    assert is_broken == (why_no_tensor_parallel() is not None)
+    assert ("TP" in report.parallelism.kinds) != is_broken

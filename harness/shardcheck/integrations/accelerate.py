@@ -1,12 +1,15 @@
 """accelerate, which without a GPU silently drops FSDP and runs DDP or unsynchronised copies."""
 
 import functools
+import inspect
 import os
+import pkgutil
 from typing import Any
 
 from packaging.version import Version
 
 from shardcheck.data.libraries import Library, register
+from shardcheck.errors import BadInput
 from shardcheck.integrations.hooks import ScriptRank, in_reference, in_script
 from shardcheck.patching import (
     Function,
@@ -79,6 +82,43 @@ def init_plugin_on_cpu(post_init: Function, plugin: Any) -> None:
 def _use_fsdp_without_a_gpu(_accelerate: Any, rank: ScriptRank) -> None:
     if not rank.has_gpu:
         enable_accelerate_on_cpu()
+
+
+def why_no_tensor_parallel() -> str | None:
+    """Why `Accelerator.prepare` would crash on a tensor-parallel model under FSDP2, if it would."""
+    import accelerate
+    import transformers
+
+    prepare = getattr(accelerate.Accelerator, "_prepare_tp", None)
+    if prepare is None or "ReplicateParallel" not in inspect.unwrap(prepare).__code__.co_names:
+        return None
+    try:
+        pkgutil.resolve_name("transformers.integrations.tensor_parallel:ReplicateParallel")
+    except (AttributeError, ImportError):
+        return (
+            f"accelerate {accelerate.__version__} cannot combine tensor parallelism with FSDP2 "
+            f"under transformers {transformers.__version__}, from which it imports a "
+            "ReplicateParallel that is gone. A real job crashes in Accelerator.prepare"
+        )
+    return None
+
+
+@in_script("accelerate.accelerator")
+def _explain_a_broken_tensor_parallel(accelerator: Any, _rank: ScriptRank) -> None:
+    def prepare(original: Function, /, *args: Any) -> Any:
+        try:
+            return original(*args)
+        except ImportError:
+            if (reason := why_no_tensor_parallel()) is None:
+                raise
+            raise BadInput(
+                f"{reason}.",
+                "install versions of the two that fit, or launch without an FSDP config and load "
+                "the model with distributed_config=DistributedConfig(tp_size=..., fsdp_size=...).",
+            ) from None
+
+    if hasattr(accelerator.Accelerator, "_prepare_tp"):  # It came with 1.10.
+        patch(accelerator.Accelerator, "_prepare_tp", prepare)
 
 
 @in_script("accelerate.state")

@@ -17,6 +17,7 @@ from torch.optim import optimizer as optimizer_hooks
 from shardcheck.data.memory import PARTS, Memory, Moment, Part, Phase
 from shardcheck.options import Workload
 from shardcheck.parallel.parameters import local_part
+from shardcheck.patching.user_code import is_called_from
 from shardcheck.plan.describe import collective_kind
 from shardcheck.plan.fake.storage import Block, Storages
 from shardcheck.record import autograd
@@ -206,7 +207,9 @@ class Accountant:
 
     def note_collective(self, operation: str, unsharded: list[Tensor]) -> None:
         nbytes = sum(tensor.nbytes for tensor in unsharded)
-        self.collectives.setdefault(self.tracker.step, []).append((operation, nbytes))
+        # Ring attention's traffic follows the length of the batch, which is no part of a plan.
+        if not is_called_from("shardcheck.fake_cuda.attention"):
+            self.collectives.setdefault(self.tracker.step, []).append((operation, nbytes))
         if collective_kind(operation) in ("all-gather", "reduce-scatter"):
             self._gathered += self._blocks(unsharded)
 

@@ -72,7 +72,7 @@ def setup(report: Report) -> str:
 
 def run_name(report: Report) -> str:
     """What the run under check is called beside its losses."""
-    return "FSDP" if report.fsdp_version else "This run"
+    return "FSDP" if report.fsdp_version or report.reference_loss else "This run"
 
 
 def mesh_of(plan: Plan) -> str:

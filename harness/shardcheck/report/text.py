@@ -45,7 +45,7 @@ def _losses(report: Report) -> list[Text]:
     count = max(len(report.fsdp_loss), len(report.reference_loss))
     shown = min(count, _MOST_LOSSES)
     steps = [round(index * (count - 1) / max(1, shown - 1)) for index in range(shown)]
-    label = "FSDP loss" if report.fsdp_version else "loss"
+    label = "FSDP loss" if report.fsdp_version or report.reference_loss else "loss"
     rows = [
         [Text("step", "dim"), *(Text(str(step + 1), "dim") for step in steps)],
         [Text(label), *(_loss(report.fsdp_loss, step) for step in steps)],

@@ -180,7 +180,7 @@ def test_a_config_with_fsdp_off_points_at_its_line():
 
 @pytest.mark.parametrize("name", ["fsdp1-hybrid.yaml", "fsdp2-hybrid.yaml"])
 def test_a_cluster_is_scaled_down_and_stays_hybrid(name):
-    config = read_config(CONFIGS / name)
+    config = read_config(CONFIGS / name, obstacle=lambda dimension: "it is left out")
     assert (config.world_size, config.shape.on(config.world_size).shards) == (4, 2)
     assert "64 ranks on 8 machines" in notes_of(config)
     assert "4 local ranks (2 replicas of 2 shards)" in notes_of(config)
@@ -211,11 +211,31 @@ def test_the_configs_address_is_never_contacted_or_passed_on(tmp_path):
         ("fsdp1.yaml", "'no'", "fp8", "fp8 (bf16 is used instead)"),
         ("fsdp1.yaml", "offload_params: false", "offload_params: true", "offloading parameters"),
         ("fsdp1.yaml", "num_machines: 1", "dynamo_backend: INDUCTOR", "torch.compile (inductor)"),
-        ("fsdp2-hybrid.yaml", "tp_size", "tp_size", "tensor parallelism"),
-        ("fsdp2-hybrid.yaml", "tp_size", "cp_size", "context parallelism"),
     ],
 )
 def test_what_cannot_be_exercised_is_listed(name, old, new, words, tmp_path):
     config = read_config(rewritten(name, tmp_path, (old, new)))
     assert any(note.startswith("Not exercised") and words in note for note in config.notes)
-    assert not [name for name in config.environment if "DYNAMO" in name or "TP_SIZE" in name]
+    assert not [name for name in config.environment if "DYNAMO" in name]
+
+
+@needs("accelerate>=1.10")
+@pytest.mark.parametrize(
+    ("dimension", "ranks", "sizes"),
+    [
+        ("tp", None, (2, 2, 1, 2)),
+        ("tp", 64, (8, 4, 1, 2)),
+        ("tp", 4, (1, 2, 1, 2)),
+        ("tp", 2, (1, 2, 1, 1)),
+        ("cp", None, (2, 2, 2, 1)),
+        ("cp", 2, (1, 1, 2, 1)),
+        ("cp", 3, (1, 3, 1, 1)),
+    ],
+)
+def test_every_dimension_that_fits_reaches_the_ranks(dimension, ranks, sizes, tmp_path):
+    path = rewritten("fsdp2-hybrid.yaml", tmp_path, ("tp_size", f"{dimension}_size"))
+    config = read_config(path, world_size=ranks)
+
+    names = ("DP_REPLICATE", "DP_SHARD", "CP", "TP")
+    assert tuple(int(config.environment[f"PARALLELISM_CONFIG_{n}_SIZE"]) for n in names) == sizes
+    assert (f"parallelism ({dimension}_size 2)" in notes_of(config)) == (sizes[2:] == (1, 1))

@@ -17,9 +17,9 @@ _DROPPED_VARIABLES = (
     "ACCELERATE_DYNAMO_",
     "ACCELERATE_FP8_",
     "ACCELERATE_USE_MEGATRON_LM",
-    "PARALLELISM_CONFIG_",
+    "PARALLELISM_CONFIG_SP_",
 )
-"""Prefixes of the launcher's variables for features that a local run leaves out or resizes."""
+"""Prefixes of the launcher's variables for features that a local run leaves out."""
 
 
 class MeshShape(NamedTuple):
@@ -46,15 +46,54 @@ class MeshShape(NamedTuple):
         return MeshShape(1, ranks)
 
 
-def shape_of(settings: Settings) -> MeshShape:
-    """The data-parallel ranks that the config asks for."""
-    mesh, ranks = settings.mesh, settings.ranks or _RANKS_PER_DIM * settings.machines
-    if any(size > 1 for size in mesh.values()):
-        # FSDP shards over the context-parallel ranks too.
-        return MeshShape(mesh["dp_replicate"], mesh["dp_shard"] * mesh["cp"])
+class Mesh(NamedTuple):
+    """The whole mesh, outermost first. The ranks along `cp` and `tp` share a batch."""
+
+    data: MeshShape
+    cp: int = 1
+    tp: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.data.ranks * self.cp * self.tp
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By accelerate's names."""
+        data = {"dp_replicate": self.data.replicas, "dp_shard": self.data.shards}
+        return {**data, "cp": self.cp, "tp": self.tp}
+
+    def without(self, dimension: str) -> Mesh:
+        if dimension == "tp":
+            return self._replace(tp=1)
+        # FSDP shards over the context-parallel ranks too, and goes on doing so.
+        return Mesh(MeshShape(self.data.replicas, self.data.shards * self.cp), 1, self.tp)
+
+    def scaled_down(self) -> Mesh:
+        cp, tp = (min(size, _RANKS_PER_DIM) for size in (self.cp, self.tp))
+        return Mesh(self.data.scaled_down(), cp, tp)
+
+    def on(self, ranks: int) -> Mesh:
+        """The nearest mesh for another number of ranks, with the dimensions that fit."""
+        if ranks == self.ranks:
+            return self
+        _, cp, tp = self.scaled_down()
+        if ranks % (cp * tp) == 0:
+            mesh = Mesh(self.data.on(ranks // (cp * tp)), cp, tp)
+            # accelerate needs a dimension to shard over, and with replicas that must be dp_shard.
+            if cp * tp == 1 or mesh.data.shards > 1 or (cp > 1 and mesh.data.replicas == 1):
+                return mesh
+        return self.without("tp" if tp > 1 else "cp").on(ranks)
+
+
+def mesh_of(settings: Settings) -> Mesh:
+    """The mesh that the config asks for."""
+    sizes, ranks = settings.mesh, settings.ranks or _RANKS_PER_DIM * settings.machines
+    if any(size > 1 for size in sizes.values()):
+        return Mesh(MeshShape(sizes["dp_replicate"], sizes["dp_shard"]), sizes["cp"], sizes["tp"])
     if settings.strategy.startswith("HYBRID"):
-        return MeshShape(settings.machines, max(1, ranks // settings.machines))
-    return MeshShape(1, ranks)
+        return Mesh(MeshShape(settings.machines, max(1, ranks // settings.machines)))
+    return Mesh(MeshShape(1, ranks))
 
 
 @dataclass(frozen=True)
@@ -66,6 +105,8 @@ class LaunchConfig:
     data: Mapping[str, Any]
     """The file's keys and values, after flags."""
     settings: Settings
+    mesh: Mesh
+    """The config's mesh at full size, without the dimensions that cannot be exercised."""
     world_size: int
     """The number of local ranks to check the config on."""
     notes: tuple[str, ...]
@@ -80,7 +121,8 @@ class LaunchConfig:
 
     @property
     def shape(self) -> MeshShape:
-        return shape_of(self.settings)
+        """The ranks over which FSDP replicates and shards."""
+        return self.mesh.without("cp").data
 
     @property
     def gpu_ids(self) -> tuple[str, ...]:
@@ -101,7 +143,6 @@ class LaunchConfig:
         precision = self.settings.precision
         environment["ACCELERATE_MIXED_PRECISION"] = "bf16" if precision == "fp8" else precision
         if self.settings.mesh and self.settings.version == 2:
-            shape = self.shape.on(ranks)
-            environment["PARALLELISM_CONFIG_DP_REPLICATE_SIZE"] = str(shape.replicas)
-            environment["PARALLELISM_CONFIG_DP_SHARD_SIZE"] = str(shape.shards)
+            for name, size in self.mesh.on(ranks).sizes.items():
+                environment[f"PARALLELISM_CONFIG_{name.upper()}_SIZE"] = str(size)
         return environment

@@ -1,12 +1,13 @@
 """Says what a config really sets, and what a local run changes or leaves out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from shardcheck.data.parallelism import describe_mesh
 from shardcheck.data.quantities import counted
 from shardcheck.hf.config import trainer
 from shardcheck.hf.config.document import Document
 from shardcheck.hf.config.formats import ConfigFormat
-from shardcheck.hf.config.launch_config import MeshShape, shape_of
+from shardcheck.hf.config.launch_config import Mesh, mesh_of
 from shardcheck.hf.config.settings import NO_WRAP, SIZE_WRAP, Data, Settings
 
 _SHOWN = (
@@ -66,35 +67,48 @@ def _word(value: object) -> str:
     return value if isinstance(value, str) else str(bool(value)).lower()
 
 
-def scaling(settings: Settings, ranks: int) -> Iterator[str]:
+def scaling(settings: Settings, mesh: Mesh, ranks: int) -> Iterator[str]:
     """How the config's ranks and machines differ from the `ranks` local ones."""
-    asked, here = shape_of(settings), shape_of(settings).on(ranks)
-    local = f"{counted(ranks, 'local rank')}{_if_hybrid(here)}"
+    asked, here = mesh_of(settings), mesh.on(ranks)
+    local = f"{counted(ranks, 'local rank')}{_in_brackets(here)}"
     if settings.ranks is None:
         yield f"The config leaves the number of ranks open; it is checked on {local}."
     elif settings.ranks != ranks or settings.machines > 1:
         machines = counted(settings.machines, "machine")
         yield (
             f"The config is for {counted(settings.ranks, 'rank')} on {machines}"
-            f"{_if_hybrid(asked)}; it is checked on {local}. Its addresses are not used."
+            f"{_in_brackets(asked)}; it is checked on {local}. Its addresses are not used."
         )
-    if asked.replicas > 1 and here.replicas == 1:
+    for name in ("cp", "tp"):
+        if mesh.sizes[name] > 1 and here.sizes[name] == 1:
+            needed = mesh.scaled_down().ranks
+            yield f"Not exercised: {_named(name, settings)}. The whole mesh takes {needed} ranks."
+    if asked.data.replicas > 1 and here.data.replicas == 1 and here.data.ranks < ranks:
+        yield f"That leaves one replica: the whole mesh takes {mesh.scaled_down().ranks} ranks."
+    elif asked.data.replicas > 1 and here.data.replicas == 1:
         yield "That leaves one replica: hybrid sharding takes an even number of ranks, at least 4."
-    elif asked.replicas == 1 and settings.strategy.startswith("HYBRID"):
+    elif asked.data.replicas == 1 and settings.strategy.startswith("HYBRID"):
         yield f"On one machine {settings.strategy} has one replica, so nothing is replicated."
 
 
-def _if_hybrid(shape: MeshShape) -> str:
-    return f" ({shape.replicas} replicas of {shape.shards} shards)" if shape.replicas > 1 else ""
+def _in_brackets(mesh: Mesh) -> str:
+    if mesh.cp * mesh.tp > 1:
+        return f" ({describe_mesh({name: size for name, size in mesh.sizes.items() if size > 1})})"
+    replicas, shards = mesh.data
+    return f" ({replicas} replicas of {shards} shards)" if replicas > 1 else ""
 
 
-def left_out(settings: Settings) -> Iterator[str]:
-    """The config's features that no local run exercises, with or without GPUs."""
+def _named(dimension: str, settings: Settings) -> str:
+    word = _OTHER_PARALLELISM[dimension]
+    return f"{word} parallelism ({dimension}_size {settings.mesh[dimension]})"
+
+
+def left_out(settings: Settings, obstacles: Mapping[str, str]) -> Iterator[str]:
+    """The features that no local run exercises. `obstacles` say why of the mesh's dimensions."""
+    for dimension, reason in obstacles.items():
+        yield f"Not exercised: {_named(dimension, settings)}, because {reason}."
     details = settings.details
-    skipped = []
-    for name, word in _OTHER_PARALLELISM.items():
-        if settings.mesh.get(name, 1) > 1:
-            skipped.append(f"{word} parallelism ({name}_size {settings.mesh[name]})")
+    skipped = [_named("sp", settings)] if settings.mesh.get("sp", 1) > 1 else []
     if (backend := details.get("accelerate_dynamo_backend", "NO")) != "NO":
         skipped.append(f"torch.compile ({str(backend).lower()})")
     if settings.precision == "fp8":

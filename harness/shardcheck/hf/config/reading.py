@@ -1,6 +1,6 @@
 """Reads a config file as accelerate or Trainer would."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from shardcheck.hf.config import notes
 from shardcheck.hf.config.document import Document, Key, config_warning, load_document
 from shardcheck.hf.config.formats import ACCELERATE, REMOVED, ConfigFormat, edited, format_of
 from shardcheck.hf.config.key_effects import ignored_key_warnings, rejection
-from shardcheck.hf.config.launch_config import LaunchConfig, shape_of
+from shardcheck.hf.config.launch_config import LaunchConfig, mesh_of
 from shardcheck.hf.config.misread_values import Misreading, corrected, find_misreadings
 from shardcheck.hf.config.settings import Data, Settings
 from shardcheck.hf.policy import require_choices
@@ -35,10 +35,12 @@ def read_config(
     precision: str | None = None,
     world_size: int | None = None,
     launcher_flags: Mapping[Key, object] | None = None,
+    obstacle: Callable[[str], str | None] = lambda dimension: None,
 ) -> LaunchConfig:
     """The keyword arguments are the command line's flags, which override the file.
 
     `launcher_flags` are those of `accelerate launch`, by their keys. They need no file.
+    `obstacle` says why "cp" or "tp" must be left out of the mesh, if it must.
     """
     classes = class_names(wrap)
     require_choices(fsdp, precision, classes, min_params)
@@ -66,7 +68,11 @@ def read_config(
     if mixed_precision:  # Trainer's file has no key for the precision.
         settings = replace(settings, precision=mixed_precision)
 
-    ranks = world_size or shape_of(settings).scaled_down().ranks
+    mesh, obstacles = mesh_of(settings), {}
+    for dimension in ("cp", "tp"):
+        if mesh.sizes[dimension] > 1 and (reason := obstacle(dimension)):
+            mesh, obstacles[dimension] = mesh.without(dimension), reason
+    ranks = world_size or mesh.scaled_down().ranks
     read_as = list(notes.effective_settings(fmt, settings))
     if fmt is not ACCELERATE:
         read_as += notes.assumed_fsdp_string()
@@ -74,16 +80,18 @@ def read_config(
     flags["precision"] = precision
     if given := [f"--{flag} {value}" for flag, value in flags.items() if value]:
         read_as.insert(0, f"The config is overridden by {' '.join(given)}.")
-    limits = (*notes.left_out(settings), *notes.encoding(document, fmt.library))
+    limits = (*notes.left_out(settings, obstacles), *notes.encoding(document, fmt.library))
     if fmt is not ACCELERATE:
         limits += tuple(notes.missing_version(data, settings))
+    scaling = notes.scaling(settings, mesh, ranks)
     return LaunchConfig(
         path=document.path,
         kind=fmt.name,
         data=data,
         settings=settings,
+        mesh=mesh,
         world_size=ranks,
-        notes=(*read_as, *notes.scaling(settings, ranks), *limits, *notes.needing_gpus(settings)),
+        notes=(*read_as, *scaling, *limits, *notes.needing_gpus(settings)),
         full_size_notes=(*read_as, *limits),
         file_notes=limits,
         findings=tuple(findings),

@@ -1,5 +1,6 @@
 """The Scenario behind `--config`: trained by real accelerate or Trainer, as the file says."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from shardcheck.errors import BadInput
-from shardcheck.hf.config import training
+from shardcheck.hf.config import model_parallel, training
 from shardcheck.hf.config.launch_config import LaunchConfig
 from shardcheck.hf.config.reading import read_config
 from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP
@@ -19,6 +20,7 @@ from shardcheck.parallel import wrapping
 from shardcheck.scenario import Origin, Scenario
 
 _NO_FILES = "Not exercised: loading pretrained weights, and saving a checkpoint (state_dict_type)."
+_NO_TENSOR_PARALLEL = "Not exercised at full size: tensor parallelism, which needs weights to load."
 
 
 def configured_scenario(
@@ -39,6 +41,12 @@ def configured_scenario(
 
     `fsdp`, `wrap`, `min_params`, `precision` and `world_size` override the file.
     """
+    # The file is read first, since its errors are quick to find.
+    scenario = functools.cache(
+        lambda: model_scenario(
+            model, task=task, lora=lora, trust_remote_code=trust_remote_code, **config_overrides
+        )
+    )
     config = read_config(
         config_path,
         fsdp=fsdp,
@@ -46,11 +54,9 @@ def configured_scenario(
         min_params=min_params,
         precision=precision,
         world_size=world_size,
+        obstacle=lambda dimension: model_parallel.obstacle(scenario(), dimension),
     )
-    scenario = model_scenario(
-        model, task=task, lora=lora, trust_remote_code=trust_remote_code, **config_overrides
-    )
-    return _configured(scenario, config)
+    return _configured(scenario(), config)
 
 
 def with_config(scenario: Scenario, config_path: str | Path, **overrides: Any) -> Scenario:
@@ -60,7 +66,8 @@ def with_config(scenario: Scenario, config_path: str | Path, **overrides: Any) -
     A `step` of its own is kept, and finds the `Accelerator` in `loop.extras["accelerator"]`.
     A `setup` of its own is kept too, and runs as it would under `accelerate launch`.
     """
-    return _configured(scenario, read_config(config_path, **overrides))
+    obstacle = functools.partial(model_parallel.obstacle, scenario)
+    return _configured(scenario, read_config(config_path, obstacle=obstacle, **overrides))
 
 
 def _configured(scenario: Scenario, config: LaunchConfig) -> Scenario:
@@ -88,7 +95,10 @@ def _launched(scenario: Scenario, config: LaunchConfig, paths: wrapping.Paths | 
         return set_up(scenario, config, model, units)
 
     def full_size(seq_len: int | None, batch_size: int | None) -> Scenario:
-        own_ranks = replace(config, world_size=config.shape.ranks, notes=config.full_size_notes)
+        mesh, notes = config.mesh, config.full_size_notes
+        if mesh.tp > 1:
+            mesh, notes = mesh.without("tp"), (*notes, _NO_TENSOR_PARALLEL)
+        own_ranks = replace(config, mesh=mesh, world_size=mesh.ranks, notes=notes)
         return _launched(_full(scenario, seq_len, batch_size), own_ranks, None)
 
     origin = scenario.origin or Origin(full_size)

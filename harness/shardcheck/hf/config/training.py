@@ -17,9 +17,11 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from shardcheck.hf.config.launch_config import LaunchConfig
+from shardcheck.hf.config.model_parallel import own_part, with_tensor_parallel
 from shardcheck.hf.config.trainer import as_loaded, usual_fsdp
 from shardcheck.integrations.accelerate import enable_accelerate_on_cpu
 from shardcheck.launch.device import device
+from shardcheck.parallel import wrapping
 from shardcheck.parallel.fsdp_on_cpu import set_ranks_per_node
 from shardcheck.patching import patch, returning
 from shardcheck.scenario import Loop, Scenario
@@ -46,6 +48,10 @@ def set_up_accelerate(
     accelerator = Accelerator()
     extras = {"accelerator": accelerator}
     make_optimizer = scenario.optimizer or _adamw
+    if config.mesh.on(dist.get_world_size()).tp > 1:
+        paths = wrapping.paths_where(model, (units or ()).__contains__)
+        model = with_tensor_parallel(model, accelerator.torch_device_mesh)
+        units = units and wrapping.modules_at(paths, model)
     if units is not None:
         wrap_exactly(units, accelerator.state.fsdp_plugin)
     if config.settings.version != 1:
@@ -66,7 +72,9 @@ def _adamw(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def accelerate_step(loop: Loop) -> None:
-    loop.extras["accelerator"].backward(loop.loss(loop.next_batch()))
+    accelerator = loop.extras["accelerator"]
+    with own_part(accelerator, loop.next_batch()) as batch:
+        accelerator.backward(loop.loss(batch))
     loop.optimizer.step()
     loop.optimizer.zero_grad()
 

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from shardcheck.errors import BadInput, Refuse, reason_of
 from shardcheck.hf.config import notes, trainer
 from shardcheck.hf.config.formats import TRAINER
-from shardcheck.hf.config.launch_config import LaunchConfig
+from shardcheck.hf.config.launch_config import LaunchConfig, mesh_of
 from shardcheck.hf.config.settings import Settings, trainer_settings
 from shardcheck.hf.config.training import enter_launch
 from shardcheck.parallel.wrapping import require_classes
@@ -89,7 +89,7 @@ def _describe_settings(settings: Settings, arguments: Any, ranks: int) -> Iterat
     if arguments.bf16 or arguments.fp16:
         settings = replace(settings, precision="bf16" if arguments.bf16 else "fp16")
     yield from notes.effective_settings(TRAINER, settings)
-    yield from notes.scaling(settings, ranks)
+    yield from notes.scaling(settings, mesh_of(settings), ranks)
     yield from notes.needing_gpus(settings)
 
 
