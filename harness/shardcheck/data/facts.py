@@ -275,15 +275,6 @@ class Shrunk:
 
 
 @dataclass(frozen=True)
-class TokensWeighed:
-    """Backward passed through a loss whose tokens all weigh the same."""
-
-    count: int
-    total_weight: float
-    location: Location | None
-
-
-@dataclass(frozen=True)
 class Clipped:
     """Gradients were clipped by `torch.nn.utils`, which under FSDP1 sees only the local shards."""
 

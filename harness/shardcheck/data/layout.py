@@ -69,6 +69,13 @@ class Layout:
     def layers(self) -> set[str]:
         return repeated_layers(self.modules, self.parameters)
 
+    def merged_with(self, other: "Layout") -> "Layout":
+        """With the units, parameters and modules that only `other` has."""
+        known = {unit.parameters for unit in self.units}
+        units = (*self.units, *(unit for unit in other.units if unit.parameters not in known))
+        parameters = {**self.parameters, **other.parameters, **self.parameters}
+        return Layout(units, parameters, {**self.modules, **other.modules, **self.modules})
+
 
 def is_within(name: str, *modules: str) -> bool:
     """Whether `name` is one of the modules at these paths, or something inside one."""

@@ -1,7 +1,7 @@
 """What is recorded of one run: a few numbers for each parameter, step and rank."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Literal, TypeVar
@@ -62,6 +62,8 @@ class Step:
     weights: Mapping[str, Sample]
     """The parameters after the step."""
     changed_buffers: frozenset[str]
+    has_scalar_loss: bool = True
+    """If not, `loss` is the mean of what backward was called on, such as a stage's output."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +120,11 @@ class Trace:
 
     @cached_property
     def layout(self) -> Layout:
-        """The layout at the last step. A model that is wrapped after that step was not trained."""
+        """The layout at the last step. A model that is wrapped after that step was not trained.
+
+        The stages of a pipeline each hold a part of it.
+        """
+        merged = Layout()
         for log in self.ranks:
             latest = trained = None
             for event in log.events:
@@ -127,8 +133,26 @@ class Trace:
                 elif isinstance(event, Step):
                     trained = latest
             if layout := trained or latest:
-                return layout
-        return Layout()
+                merged = merged.merged_with(layout)
+        return merged
+
+    def with_regions(self, region_of: Callable[[int, str], Hashable]) -> "Trace":
+        """This trace with other replicas: those for whose rank and FQN `region_of` is equal."""
+
+        def moved(rank: int, samples: Mapping[str, Sample]) -> dict[str, Sample]:
+            return {n: replace(each, region=region_of(rank, n)) for n, each in samples.items()}
+
+        logs = []
+        for rank, log in enumerate(self.ranks):
+            events = []
+            for event in log.events:
+                if isinstance(event, Start):
+                    event = replace(event, buffers=moved(rank, event.buffers))
+                if isinstance(event, Start | Step):
+                    event = replace(event, weights=moved(rank, event.weights))
+                events.append(event)
+            logs.append(replace(log, events=events))
+        return Trace(logs)
 
     @cached_property
     def steps(self) -> list[tuple[Step, ...]]:
@@ -167,9 +191,9 @@ class Trace:
 
     @cached_property
     def losses(self) -> list[float]:
-        """The loss of each step, as the mean over the data-parallel ranks."""
-        chosen = self.topology.data_parallel_ranks
-        return [sum(ranks[rank].loss for rank in chosen) / len(chosen) for ranks in self.steps]
+        """The loss of each step, as the mean over the ranks that have one."""
+        chosen = ([step for step in ranks if step.has_scalar_loss] or ranks for ranks in self.steps)
+        return [sum(step.loss for step in steps) / len(steps) for steps in chosen]
 
     @property
     def endings(self) -> list[Ending]:

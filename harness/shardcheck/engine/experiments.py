@@ -4,22 +4,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from shardcheck.data.events import RankLog
 from shardcheck.data.facts import StepCollectives
 from shardcheck.data.forward import TensorParallel
+from shardcheck.data.gradients import NotTaped, Replayed, Taped
 from shardcheck.data.parallelism import Parallelism, combined
 from shardcheck.data.trace import Step, Trace
 from shardcheck.engine.compiling import with_compilation
 from shardcheck.errors import BadInput, InternalError
-from shardcheck.judge.endings import culprit
+from shardcheck.judge.endings import culprit, describe
 from shardcheck.judge.evidence import Evidence, Expectations, Resumption
+from shardcheck.judge.true_gradient import overall_factor
 from shardcheck.judge.verdict import judge, needs_control
 from shardcheck.launch.placement import Placement, on_working_devices
 from shardcheck.launch.protocol import announce, current_job
+from shardcheck.launch.rank import RankTask
 from shardcheck.launch.watchdog import run_ranks
 from shardcheck.options import Options
+from shardcheck.oracles.tape import taper
 from shardcheck.patching.versions import untested_versions
 from shardcheck.plan.describe import plan_from
 from shardcheck.programs.program import Program, Run
+from shardcheck.programs.replay import ReplayTapes
 from shardcheck.programs.scenario.program import (
     FirstStep,
     Restored,
@@ -69,15 +75,19 @@ class Check:
     expected: Expectations
     extras: Sequence[Experiment] = ()
 
+    @property
+    def taped_steps(self) -> int:
+        """A scenario is checked again and again, so where it has a reference its tape is short."""
+        return taper.STEPS if self.expected.is_script else 2
+
     def run(self, placement: Placement) -> Report:
         placement = replace(
             placement, nccl_alone=self.expected.is_script, gpu_name=self.options.gpu_name
         )
         runner = Runner(self, placement)
-        evidence = runner.side_by_side(
-            "training with and without FSDP", Run(self.program), self.program
-        )
-        for experiment in (*self.extras, _twin, _train_mode, _control):
+        leader = Run(self.program, taped_steps=0 if runner.why_no_tape else self.taped_steps)
+        evidence = runner.side_by_side("training with and without FSDP", leader, self.program)
+        for experiment in (_replay, _on_one_rank, *self.extras, _twin, _train_mode, _control):
             evidence = experiment(runner, evidence)
         report = judge(evidence, runner.blank_report)
         if self.options.compile:
@@ -89,6 +99,24 @@ class Check:
         calls = sent[-1].calls if sent else None
         report = replace(report, plan=plan_from(evidence.layout, placement.world_size, calls))
         return report.with_parallelism(combined(evidence.fsdp.each(Parallelism)))
+
+
+def _replay(runner: "Runner", evidence: Evidence) -> Evidence:
+    """What is the true gradient of the taped steps?"""
+    return evidence.with_replay(runner.replay(evidence.fsdp))
+
+
+def _on_one_rank(runner: "Runner", evidence: Evidence) -> Evidence:
+    """Is a factor of the loss the number of ranks, or a weight that merely equals it?"""
+    factor, placement = overall_factor(evidence), runner.placement
+    if not (factor and factor.may_be_ranks) or evidence.is_model_parallel or placement.cluster:
+        return evidence
+    alone = replace(runner, placement=replace(placement, world_size=1, gpus=placement.gpus[:1]))
+    try:
+        (trace,) = alone.launch("trying one rank", Run(runner.check.program, taped_steps=1))
+    except BadInput:  # The script sets its own number of ranks.
+        return evidence
+    return replace(evidence, on_one_rank=alone.replay(trace).first(Replayed))
 
 
 def _joined_batch(scenario: Scenario, runner: "Runner", evidence: Evidence) -> Evidence:
@@ -158,11 +186,37 @@ class Runner:
         notes = filter(None, (placement.reason, untested_versions()))
         return replace(report, strict=check.options.strict).with_notes(*notes)
 
+    @property
+    def why_no_tape(self) -> str | None:
+        if self.check.options.compile:
+            return "it does not see inside compiled code"
+        if self.placement.local_ranks < self.placement.world_size:
+            return "it needs all ranks on one machine"
+        return None
+
+    def replay(self, trace: Trace) -> Trace:
+        """Replays the steps that every rank has taped, in one process."""
+        files: dict[int, list[str]] = {}
+        for taped in trace.each(Taped):
+            files.setdefault(taped.step, []).append(taped.file)
+        files = {step: each for step, each in files.items() if len(each) == trace.world_size}
+        if not files:
+            reason = self.why_no_tape
+            return Trace([RankLog([NotTaped(reason)] if reason else [])])
+        placement = self.placement
+        if not placement.cluster:
+            placement = replace(placement, backend="gloo", world_size=1, gpus=placement.gpus[:1])
+        (replay,) = replace(self, placement=placement).launch("replaying", ReplayTapes(files))
+        if found := culprit(replay):
+            how = describe(replay, *found)[0].partition("\n")[0].removeprefix("Rank 0 ")
+            replay.ranks[0].events.append(NotTaped(f"its replay failed ({how})"))
+        return replay
+
     def side_by_side(self, label: str, leader: Run, reference: Program) -> Evidence:
         first, second = self.launch(label, leader, Run(reference, plain=True))
         return Evidence(first, second, self.check.expected)
 
-    def launch(self, label: str, *runs: Run) -> list[Trace]:
+    def launch(self, label: str, *runs: RankTask) -> list[Trace]:
         steps = 0
 
         def show_step(run: int, rank: int, event: object) -> None:
@@ -173,7 +227,10 @@ class Runner:
 
         announce(label)
         if isinstance(backend := self.check.options.compile, str):
-            runs = tuple(run if run.plain else replace(run, compile=backend) for run in runs)
+            runs = tuple(
+                replace(run, compile=backend) if isinstance(run, Run) and not run.plain else run
+                for run in runs
+            )
         logs = run_ranks(runs, self.placement, self.check.options.timeout, show_step)
         traces = [Trace(ranks) for ranks in logs]
         for trace in traces:

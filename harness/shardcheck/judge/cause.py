@@ -28,13 +28,20 @@ from shardcheck.judge.evidence import Evidence
 
 ComparisonCheck = Literal["loss-curve", "gradients-match", "updates-match"]
 """The checks that are a direct comparison with the reference."""
-_HealthCheck = Literal["gradients-arrive", "weights-change", "ranks-agree", "finite", "completes"]
+_HealthCheck = Literal[
+    "true-gradient", "gradients-arrive", "weights-change", "ranks-agree", "finite", "completes"
+]
 _FeatureCheck = Literal["sharded", "checkpointing", "precision", "resume", "joined-batch"]
 CheckName = Literal[ComparisonCheck, _HealthCheck, _FeatureCheck, "forward-matches"]
 """Every check that the judge reports. Only a diagnosis can fail `checkpointing` or `precision`."""
 
 # The usual values of `Diagnosis.explains`.
-GRADIENTS: set[CheckName] = {"gradients-arrive", "gradients-match", "weights-change"}
+GRADIENTS: set[CheckName] = {
+    "gradients-arrive",
+    "gradients-match",
+    "true-gradient",
+    "weights-change",
+}
 UPDATES: set[CheckName] = {"updates-match", "weights-change"}
 TRAINING: set[CheckName] = {*GRADIENTS, *UPDATES, "loss-curve", "ranks-agree", "finite"}
 TRAINING_OR_CRASH: set[CheckName] = {*TRAINING, "completes"}

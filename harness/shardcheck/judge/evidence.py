@@ -1,13 +1,14 @@
 """The traces of a check, and what the checks and the causes both read from them."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from shardcheck.data.facts import OptimizerSeen, ParamsWithGrad, Rates, Unmirrored, Untied, Wrapped
 from shardcheck.data.finding import Location
+from shardcheck.data.gradients import Holder, Replayed
 from shardcheck.data.joined import JoinedCompared, NotJoined
 from shardcheck.data.layout import Layout
 from shardcheck.data.trace import Comparison, Difference, Point, Step, Trace
@@ -82,6 +83,22 @@ class Evidence:
     """What `joined` is for a scenario, for a script."""
     twin: Trace | None = None
     """One step beside the unsharded twin. Run only if the model is tensor-parallel."""
+    replay: Trace | None = None
+    """The process that replayed the tapes of the FSDP run."""
+    on_one_rank: Replayed | None = None
+    """The first step again. Run only if the gradient seems off by the number of ranks."""
+
+    def with_replay(self, replay: Trace) -> "Evidence":
+        """Without a reference, only the tape knows which tensors of one name are replicas."""
+        evidence = replace(self, replay=replay)
+        if not evidence.unmirrored:
+            return evidence
+        regions: dict[Holder, Hashable] = {}
+        for replayed in evidence.replayed:
+            for members in replayed.replicas:
+                regions.update(dict.fromkeys(members, members[0]))
+        leader = self.leader.with_regions(lambda rank, name: regions.get((rank, name), rank))
+        return replace(evidence, leader=leader)
 
     @property
     def fsdp(self) -> Trace:
@@ -127,9 +144,30 @@ class Evidence:
         until = self.inputs_differ_at or math.inf
         return [each for each in self.all_comparisons if each.step < until]
 
-    @property
+    @cached_property
     def unmirrored(self) -> Unmirrored | None:
-        return self.leader.first(Unmirrored) or self.reference.first(Unmirrored)
+        """Why the reference is no witness, if it is none."""
+        if found := self.leader.first(Unmirrored) or self.reference.first(Unmirrored):
+            return found
+        if self.replay is None or not self.layout.parameters:
+            return None
+        if not self.layout.units:
+            return Unmirrored("FSDP is not on")
+        spans = {unit.settings.shards * unit.settings.replicas for unit in self.layout.units}
+        is_plain = spans == {self.leader.world_size} and all(map(self.unit_of, self.trainable))
+        if self.is_model_parallel and not is_plain:
+            return Unmirrored("the ranks hold different parts of the model")
+        return None
+
+    @cached_property
+    def replayed(self) -> list[Replayed]:
+        """The steps that the tape followed."""
+        return list(self.replay.each(Replayed)) if self.replay else []
+
+    @property
+    def is_model_parallel(self) -> bool:
+        """Whether ranks exchange activations, and not only weights and gradients."""
+        return any(each.ranks_in_a_model > 1 for each in self.replayed)
 
     @property
     def is_unrepeatable(self) -> bool:

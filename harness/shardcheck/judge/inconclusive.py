@@ -10,6 +10,7 @@ from shardcheck.judge.endings import culprit, describe
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import ranks_named
 from shardcheck.judge.resume import differs_before_saving
+from shardcheck.judge.true_gradient import first_wrong, why_skipped
 
 
 def doubts_about(evidence: Evidence) -> Iterator[str]:
@@ -17,14 +18,25 @@ def doubts_about(evidence: Evidence) -> Iterator[str]:
     fsdp, reference = evidence.fsdp, evidence.reference
     if reason := excuse(evidence):
         yield f"{reason} {_ending_of(fsdp)}"
-    if unmirrored := evidence.unmirrored:
-        yield f"There is no reference to compare with: {unmirrored.reason}."
-    if culprit(reference) and not culprit(fsdp):
+    unmirrored = evidence.unmirrored
+    if culprit(reference) and not (culprit(fsdp) or unmirrored):
         yield f"The reference run, without FSDP, failed. {_ending_of(reference)}"
     if not fsdp.steps or (evidence.never_stepped and evidence.optimizer_steps):
         yield "The program ended before any optimizer step that followed a backward pass."
     if not evidence.optimizer_steps:
         yield f"The loss scaler skipped all {len(fsdp.steps)} steps. Run more, or lower its scale."
+    if unmirrored is None:
+        yield from _doubts_about_the_reference(evidence)
+    elif (reason := why_skipped(evidence)) and not first_wrong(evidence):
+        yield f"There is no reference to compare with: {unmirrored.reason}. {reason}"
+    yield from _gaps(evidence)
+    if not fsdp.finished:
+        ranks = [rank for rank, ending in enumerate(fsdp.endings) if ending.kind != "finished"]
+        yield f"The FSDP run did not finish on {ranks_named(ranks)}. Run the check again."
+
+
+def _doubts_about_the_reference(evidence: Evidence) -> Iterator[str]:
+    fsdp, reference = evidence.fsdp, evidence.reference
     if step := evidence.inputs_differ_at:
         yield (
             f"The two runs saw different inputs at step {step}. "
@@ -37,20 +49,16 @@ def doubts_about(evidence: Evidence) -> Iterator[str]:
         )
     if reference.first(OutOfStep) or len(reference.steps) != len(fsdp.steps):
         yield "The program takes another path without FSDP, so the runs cannot be compared."
-    yield from _gaps(evidence)
-    if not fsdp.finished:
-        ranks = [rank for rank, ending in enumerate(fsdp.endings) if ending.kind != "finished"]
-        yield f"The FSDP run did not finish on {ranks_named(ranks)}. Run the check again."
-
-
-def _gaps(evidence: Evidence) -> Iterator[str]:
-    """What went untested, although the runs could be compared."""
     if missed := set(evidence.optimizer_steps) - set(evidence.compared_steps):
         yield f"Step {min(missed)} was not compared with the reference."
     updates = [each for each in evidence.comparisons if each.point == "update"]
     wanted = sum(parameter.numel > 0 for parameter in evidence.layout.parameters.values())
     if updates and updates[-1].compared < wanted:
         yield f"Only {updates[-1].compared} of {wanted} parameters have a match in the reference."
+
+
+def _gaps(evidence: Evidence) -> Iterator[str]:
+    """What went untested, although there was a witness."""
     if evidence.optimizer_steps and not evidence.with_gradient:
         yield "Every gradient was zero. Look for batches in which no token or example counts."
     if evidence.is_only_warming_up:

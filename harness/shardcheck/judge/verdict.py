@@ -20,6 +20,12 @@ from shardcheck.judge.forward import forward_matches, forward_notes
 from shardcheck.judge.inconclusive import doubts_about
 from shardcheck.judge.joined import one_process
 from shardcheck.judge.resume import resume
+from shardcheck.judge.true_gradient import (
+    true_gradient,
+    whole_updates,
+    why_skipped,
+    why_updates_skipped,
+)
 from shardcheck.judge.uncompared import uncompared
 from shardcheck.report.model import Outcome, Report
 
@@ -48,7 +54,8 @@ def judge(evidence: Evidence, blank: Report) -> Report:
         fsdp_version=evidence.version,
         units=len(evidence.layout.units),
         fsdp_loss=_curve(evidence.fsdp),
-        reference_loss=_curve(evidence.reference),
+        reference_loss=() if evidence.unmirrored else _curve(evidence.reference),
+        taped_steps=0 if outcomes["true-gradient"] == "skipped" else len(evidence.replayed),
         checks=outcomes,
         findings=tuple(findings),
         doubts=(doubt,) if doubt else (),
@@ -64,7 +71,7 @@ def judge(evidence: Evidence, blank: Report) -> Report:
 def needs_control(report: Report) -> bool:
     """Whether a difference has no known cause, so that the program may just not be repeatable."""
     unexplained = {each.check for each in report.findings if each.cause is None}
-    return not unexplained.isdisjoint(get_args(ComparisonCheck))
+    return bool(report.reference_loss) and not unexplained.isdisjoint(get_args(ComparisonCheck))
 
 
 def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]:
@@ -77,7 +84,8 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         "gradients-arrive": checks.gradients_arrive(evidence) if stepped else None,
         "weights-change": checks.weights_change(evidence) if stepped else None,
         "gradients-match": checks.gradients_match(evidence) if compared_gradients else None,
-        "updates-match": checks.updates_match(evidence) if compared else None,
+        "true-gradient": true_gradient(evidence),
+        "updates-match": checks.updates_match(evidence) if compared else whole_updates(evidence),
         "ranks-agree": checks.ranks_agree(evidence) if stepped else None,
         "sharded": checks.sharded(evidence) if evidence.layout.units else None,
         "finite": checks.finite(evidence) if stepped else None,
@@ -122,6 +130,13 @@ def _notes(evidence: Evidence) -> Iterator[str]:
         yield f"The loss scaler skipped {skipped} of the steps."
     if evidence.fsdp.finished and 0 < len(evidence.fsdp.steps) < evidence.expected.steps:
         yield f"The program took {len(evidence.fsdp.steps)} of {evidence.expected.steps} steps."
+    skipped_tape = why_skipped(evidence) if evidence.replay and evidence.optimizer_steps else None
+    if evidence.unmirrored and evidence.replayed:
+        yield f"There is no reference, as {evidence.unmirrored.reason}."
+        yield from filter(None, [why_updates_skipped(evidence)])
+    if evidence.unmirrored:
+        return
+    yield from filter(None, [skipped_tape])
     ranks = evidence.fsdp.topology.data_parallel_size
     factors = {unit.settings.divide_factor for unit in evidence.layout.units}
     if len(factors) == 1 and (factor := factors.pop()) not in (None, ranks):
@@ -131,7 +146,7 @@ def _notes(evidence: Evidence) -> Iterator[str]:
 def _is_exact(evidence: Evidence) -> bool:
     identical = not any(map(evidence.judged_differences, evidence.comparisons))
     same_loss = _curve(evidence.fsdp) == _curve(evidence.reference)
-    return evidence.fsdp.finished and identical and same_loss
+    return evidence.fsdp.finished and identical and same_loss and not evidence.unmirrored
 
 
 def _differences(evidence: Evidence) -> dict[str, tuple[float, ...]]:

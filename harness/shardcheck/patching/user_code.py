@@ -111,6 +111,12 @@ def current_user_line() -> Location | None:
     return innermost_user_line((frame.f_code.co_filename, frame.f_lineno) for frame in stack())
 
 
+def user_lines() -> tuple[Location, ...]:
+    """Every line of the user's code on the stack, the innermost first."""
+    frames = (frame for frame in stack() if is_users(frame.f_code.co_filename))
+    return tuple(Location(_shortened(each.f_code.co_filename), each.f_lineno) for each in frames)
+
+
 @functools.cache
 def _shortened(file: str) -> str:
     return str(relative_to_cwd(Path(file)))

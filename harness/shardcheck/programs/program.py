@@ -13,13 +13,18 @@ from shardcheck.launch.placement import Placement
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
 from shardcheck.oracles.reference.replicas import Replicas
+from shardcheck.oracles.tape.taper import Taper
 from shardcheck.parallel.fsdp_on_cpu import complete_gloo, enable_fsdp_on_cpu, set_ranks_per_node
 from shardcheck.programs.compiling import Compilation, hide_from_dynamo
+from shardcheck.programs.size_limit import total_memory
 from shardcheck.record.oracle import Oracle
 from shardcheck.record.probes import IN_FSDP_RUN, IN_REFERENCE
 from shardcheck.record.probes.checkpointing import force_train_mode
 from shardcheck.record.probes.probe import Probe
 from shardcheck.record.recorder import Recorder
+
+# The replay holds the tapes, what autograd saves and the gradients, beside other programs.
+_MEMORY_IN_TAPES = 3
 
 
 class Program(Protocol):
@@ -46,6 +51,8 @@ class Run:
     """Whether to act as if the program called `model.train()` before each training pass."""
     compile: str | None = None
     """As in `Options`."""
+    taped_steps: int = 0
+    """How many steps to tape if the reference checks them too. With 0 there is no tape at all."""
 
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
@@ -65,7 +72,11 @@ class Run:
 
     def _oracles(self, rank: Rank) -> list[Oracle]:
         if not self.plain:
-            return [Leader(rank)] if rank.link else []
+            oracles: list[Oracle] = [Leader(rank)] if rank.link else []
+            if self.taped_steps:
+                limit = total_memory() // (rank.world_size * _MEMORY_IN_TAPES)
+                oracles.append(Taper(rank, limit, self.taped_steps))
+            return oracles
         replicas = Replicas(rank)
         in_reference.apply(None)
         if rank.run == 0:

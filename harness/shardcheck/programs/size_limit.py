@@ -35,7 +35,7 @@ class SizeLimit:
     """Ends the check, with `fix()` as the advice, if the two runs would not fit in memory."""
 
     def __init__(self, rank: Rank, fix: Callable[[], str]) -> None:
-        self._rank, self._fix, self._memory = rank, fix, _total_memory()
+        self._rank, self._fix, self._memory = rank, fix, total_memory()
 
     def allows(self, weights: int) -> bool:
         """`weights` is the size of the model's parameters, in bytes."""
@@ -62,7 +62,7 @@ class SizeLimit:
         return weights * (self._rank.world_size + 1) * _TRAINING_COPIES
 
 
-def _total_memory() -> int:
+def total_memory() -> int:
     """The bytes of all visible GPUs, or on the CPU those of the machine or its container."""
     if device().type == "cuda":
         return torch.cuda.get_device_properties(device()).total_memory * torch.cuda.device_count()

@@ -52,6 +52,17 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def in_function_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running. It switches forward-mode AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_split_backward() -> bool:
+    """Whether a zero-bubble pipeline is running half of a backward, through `autograd.grad`."""
+    halves = ("stage_backward_input", "stage_backward_weight")
+    return any(frame.f_code.co_name in halves for frame in stack())
+
+
 def in_checkpoint() -> bool:
     """Whether the module forward that is running is under activation checkpointing."""
     if in_backward() or (not torch.is_grad_enabled() and in_reentrant_checkpoint()):

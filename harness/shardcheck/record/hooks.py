@@ -8,6 +8,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -21,6 +22,7 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from shardcheck.patching import override, patch, patched
+from shardcheck.record.autograd import is_split_backward
 
 if TYPE_CHECKING:  # The recorder imports this module.
     from shardcheck.record.recorder import Recorder
@@ -51,7 +53,7 @@ def _listen_to_passes(recorder: "Recorder") -> None:
 
     @patched(torch.autograd, "_engine_run_backward")
     def run_backward(original: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder.before_backward(losses, kwargs.get("accumulate_grad", False))
+        recorder.before_backward(losses, kwargs.get("accumulate_grad") or is_split_backward())
         try:
             result = original(losses, *args, **kwargs)
         except BaseException:
@@ -59,6 +61,12 @@ def _listen_to_passes(recorder: "Recorder") -> None:
             raise
         recorder.after_backward(completed=True)
         return result
+
+    @patched(dist.ProcessGroup, "recv")
+    def receive(original: Any, group: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if tensors[0].is_floating_point():
+            recorder.before_receive()
+        return original(group, tensors, *args, **kwargs)
 
 
 def _listen_to_set_up(recorder: "Recorder") -> None:
@@ -97,9 +105,25 @@ def _listen_to_updates(recorder: "Recorder") -> None:
     patched_bases: set[type] = set()
 
     def base_step(original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        args = optimizer, *args
         if _stepping_base(optimizer):
+            args, kwargs = last_hook(optimizer, args, kwargs) or (args, kwargs)
+        return original(*args, **kwargs)
+
+    def last_hook(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        # With a closure, as under Lightning, forward and backward run inside `step`.
+        closure = kwargs.get("closure") or next(filter(callable, args[1:2]), None)
+        if closure is None:
+            return recorder.before_update(optimizer)
+
+        def run_closure() -> Any:
+            loss = closure()
             recorder.before_update(optimizer)
-        return original(optimizer, *args, **kwargs)
+            return loss
+
+        if kwargs.get("closure"):
+            return args, {**kwargs, "closure": run_closure}
+        return (args[0], run_closure, *args[2:]), kwargs
 
     def before_update(optimizer: Optimizer, *_: object) -> None:
         # A subclass may clip or average before it calls `super().step()`, so wait for that call.
@@ -111,7 +135,7 @@ def _listen_to_updates(recorder: "Recorder") -> None:
         # Global hooks like this one run before the optimizer's own hooks, which may still change
         # the gradients. So append one more hook to the optimizer's own.
         hooks: Any = optimizer._optimizer_step_pre_hooks
-        hooks[__name__] = lambda stepping, *_: recorder.before_update(stepping)
+        hooks[__name__] = last_hook
         hooks.move_to_end(__name__)
 
     register_optimizer_step_pre_hook(before_update)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardcheck.data.layout import Layout, Parameter, Unit, is_within
 from shardcheck.parallel.fsdp import LiveUnit, units_in
@@ -74,6 +75,10 @@ class Inventory:
     def name_of(self, slot: Slot) -> str:
         module, attribute = slot
         return join_path(self.paths.get(module, class_name(module)), attribute)
+
+    def held_by(self, optimizer: Optimizer) -> dict[str, LocalParameter]:
+        tensors = {tensor for group in optimizer.param_groups for tensor in group["params"]}
+        return {name: each for name, each in self.parameters.items() if each.handle in tensors}
 
     def buffers(self) -> dict[str, Tensor]:
         return {

@@ -32,8 +32,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.optim import Optimizer
 
-from shardcheck.data.events import Collective, Ending
-from shardcheck.data.facts import Note, StepCollectives, Unmirrored
+from shardcheck.data.events import Collective, Ending, Transfer
+from shardcheck.data.facts import Note, StepCollectives
 from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
 from shardcheck.launch.rank import Rank
@@ -123,7 +123,7 @@ class Recorder:
         self._closed_steps = self._skipped_steps = self._optimizers_built = 0
         listen(self)
         watch_collectives(self._note_collective)
-        TransferWatcher(rank.emit, self._is_past_the_end, self.close_step)
+        TransferWatcher(self._note_transfer, self._is_past_the_end, self.close_step)
 
     @property
     def _state(self) -> State:
@@ -228,6 +228,13 @@ class Recorder:
                 oracle.after_evaluation()
 
     @_guarded
+    def before_receive(self) -> None:
+        if self._state.is_idle and not self._is_past_the_end():
+            self.close_step()
+            for oracle in self._oracles:
+                oracle.before_receive()
+
+    @_guarded
     def before_backward(self, losses: Sequence[Tensor], accumulates: bool) -> None:
         """`accumulates` is false for `torch.autograd.grad`, which leaves `.grad` alone."""
         if self._state.is_backward:
@@ -260,7 +267,9 @@ class Recorder:
         unsynced = {name for name, unit in inventory.owners.items() if not unit.syncs}
         for oracle in self._oracles:
             unsynced.update(oracle.after_backward())
-        norms = self._step.reduced = gradient_norms(inventory.parameters)
+        norms = gradient_norms(inventory.parameters)
+        # An optimizer that has stepped inside this backward has cleared its gradients already.
+        self._step.reduced = self._step.applied | norms
         synced = [name for name in self._trainable() if name not in unsynced]
         self._compare("backward", synced, norms)
 
@@ -288,6 +297,8 @@ class Recorder:
     @_guarded
     def optimizer_built(self, optimizer: Optimizer) -> None:
         self._optimizers_built += 1
+        for oracle in self._oracles:
+            oracle.optimizer_built(optimizer)
         for probe in self._probes:
             probe.optimizer_built(optimizer)
         self.loading_data()
@@ -301,23 +312,30 @@ class Recorder:
 
     @_guarded
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._state.is_backward:
-            self.rank.emit(Unmirrored("the optimizer steps inside backward"))
         # Loading a checkpoint can step an optimizer before there has been any backward.
-        elif self._step.losses:
-            for oracle in self._oracles:
-                oracle.before_update(optimizer)
-            for probe in self._probes:
-                probe.before_update(optimizer)
-            norms = gradient_norms(self._inventory.parameters)
-            self._step.applied.update(norms)
-            self._compare("step", self._trainable(), norms)
+        if not self._step.losses:
+            return
+        for oracle in self._oracles:
+            oracle.before_update(optimizer)
+        for probe in self._probes:
+            probe.before_update(optimizer)
+        if self._state.is_backward:
+            # Each parameter may have an optimizer of its own, and the other gradients are not due.
+            self._step.applied.update(gradient_norms(self._inventory.held_by(optimizer)))
+            return
+        norms = gradient_norms(self._inventory.parameters)
+        self._step.applied.update(norms)
+        self._compare("step", self._trainable(), norms)
 
     @_guarded
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._state.is_backward or not self._step.losses:
+        if not self._step.losses:
             return
+        for oracle in self._oracles:
+            oracle.after_update(optimizer)
         self._step.updates += 1
+        if self._state.is_backward:
+            return
         taken = self._closed_steps - self._skipped_steps
         is_last = self.stop_policy.is_due(taken + 1, self._skipped_steps)
         # A second optimizer may still step. A fused optimizer, which has `found_inf`, skips an
@@ -403,6 +421,13 @@ class Recorder:
         if unit and self._state not in (State.EVALUATION, State.EVALUATED):
             self._collectives.append((call.operation, call.nbytes))
         self.rank.emit(replace(call, unit=unit))
+        for oracle in self._oracles:
+            oracle.before_call(call)
+
+    def _note_transfer(self, event: object) -> None:
+        self.rank.emit(event)
+        for oracle in self._oracles if isinstance(event, Transfer) else ():
+            oracle.before_call(cast(Transfer, event))
 
 
 def _is_sharded_and_trains(module: nn.Module) -> bool:

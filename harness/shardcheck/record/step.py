@@ -67,6 +67,7 @@ class StepRecord:
 
     losses: list[tuple[float, list[float]]] = field(default_factory=list)
     """For each backward, the loss and its `constant_factors`."""
+    has_scalar_loss: bool = False
     inputs: int | None = None
     reduced: dict[str, float] = field(default_factory=dict)
     applied: dict[str, float] = field(default_factory=dict)
@@ -85,7 +86,13 @@ class StepRecord:
                 self.inputs = digest(as_array(local_part(tensor)), self.inputs or 0)
 
     def add_loss(self, losses: Sequence[Tensor]) -> None:
+        """An early stage of a pipeline calls backward on its output, which is no loss."""
         tensors = list(tensors_in(losses))
+        is_scalar = any(tensor.numel() == 1 for tensor in tensors)
+        if is_scalar and not self.has_scalar_loss:
+            self.losses, self.has_scalar_loss = [], True
+        if self.has_scalar_loss and not is_scalar:
+            return
         value = sum(float(as_array(local_part(loss)).mean()) for loss in tensors)
         self.losses.append((value, list(constant_factors(tensors[0])) if tensors else []))
 
@@ -106,6 +113,7 @@ class StepRecord:
         return Step(
             changed_buffers=snapshot.changed_buffers(inventory),
             loss=self.mean_loss(),
+            has_scalar_loss=self.has_scalar_loss,
             loss_noise=loss_noise,
             inputs=self.inputs,
             skipped=self.skipped,

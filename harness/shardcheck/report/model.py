@@ -53,6 +53,8 @@ class Report:
     loss_meaning: str = ""
     """What the two losses are, where the program itself may log another number."""
     parallelism: Parallelism = field(default_factory=Parallelism)
+    taped_steps: int = 0
+    """How many of the first steps were compared with the true gradient."""
 
     @property
     def verdict(self) -> Verdict:
@@ -108,6 +110,7 @@ class Report:
             "parallelism": self.parallelism.to_dict(),
             "loss": {"fsdp": list(self.fsdp_loss), "reference": list(self.reference_loss)},
             "exact": self.exact,
+            "taped_steps": self.taped_steps,
             "checks": dict(self.checks),
             "findings": [finding.to_dict() for finding in self.findings],
             "doubts": list(self.doubts),

@@ -43,6 +43,9 @@ def good_news(report: Report) -> str:
     faults = (each for each in report.findings if report.strict or each.severity == "error")
     if report.doubts or any(each.check != "baseline" for each in faults):
         return ""
+    if report.taped_steps and not report.reference_loss:
+        which = "its" if report.taped_steps == report.steps else "the first"
+        return f"The model gets the true gradient in {which} {counted(report.taped_steps, 'step')}"
     if not report.reference_loss:
         return "No check failed; training was not compared" if report.ok else ""
     return f"FSDP trains like plain PyTorch, {'bit for bit' if report.exact else 'within rounding'}"

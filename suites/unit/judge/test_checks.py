@@ -22,6 +22,7 @@ USUAL_CHECKS = (
     "gradients-arrive",
     "weights-change",
     "gradients-match",
+    "true-gradient",
     "updates-match",
     "ranks-agree",
     "sharded",

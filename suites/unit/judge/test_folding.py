@@ -148,7 +148,7 @@ def test_the_causes_that_need_a_first_difference_come_in_a_fixed_order_too():
     case.fsdp.optimizer(NAMES[1:], orphans=1)
     case.fsdp.no_update(EMBED)
     case.fsdp.holds(HEAD, [1.0, 1.0, 2.0, 2.0])
-    case.fsdp.weighs_tokens(*[(10, 10, 10, 30)] * 4)
+    case.weighs_tokens(*[(10, 10, 10, 30)] * 4)
     case.reference.reached(*NAMES, uneven=[BIAS_1])
     assert case.report().causes == [
         "collective-mismatch",

@@ -106,7 +106,9 @@ def test_differences_from_a_reference_that_cannot_follow_prove_nothing(which):
     case = Case()
     case.runs[which].unmirrored("it uses tensor parallelism")
     case.differs("backward", 1, HEAD)
-    assert doubt(case) == "There is no reference to compare with: it uses tensor parallelism."
+    assert case.report().ok
+    case.has_no_tape()
+    assert doubt(case).startswith("There is no reference to compare with: it uses tensor")
     assert comparisons(case) == {"skipped"}
 
 

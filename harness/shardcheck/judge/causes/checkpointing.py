@@ -54,7 +54,7 @@ def checkpoint_rng(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{subject(fact.modules, 'draws', 'draw')} new random numbers when recomputed\n"
             "Backward sees other dropout masks than forward did, so the gradients are wrong.",
             fact.modules,
-            explains={"gradients-match"},
+            explains={"gradients-match", "true-gradient"},
             location=fact.location,
         )
 

@@ -1,38 +1,33 @@
-"""Mistakes in how gradients are scaled, clipped, and weighted across ranks."""
+"""Mistakes in how gradients are scaled and clipped."""
 
 import math
-import statistics
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
-from shardcheck.data.events import RankLog
-from shardcheck.data.facts import Clipped, OutputModified, TokensWeighed, Unfrozen, Untied
+from shardcheck.data.facts import Clipped, OutputModified, Unfrozen, Untied
 from shardcheck.data.trace import Difference, Step
 from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
-from shardcheck.judge.checks import joined_batch
+from shardcheck.judge.causes.parallelism import unequal_clips
+from shardcheck.judge.causes.weighting import wrong_factors
 from shardcheck.judge.evidence import Evidence, Mismatch
-from shardcheck.judge.phrases import at, listed, subject
+from shardcheck.judge.phrases import listed, subject
 
 # Two ranks' clipping factors are the same if they differ by less than this fraction.
 _SAME_FACTOR = 1e-4
 # Any two numbers are multiples of each other, so a common ratio needs this many elements.
 _FEWEST_ELEMENTS = 3
-# The ratio of the ranks' token counts that is worth reporting. Padding and masking make all counts
-# differ a little, which only adds noise to the gradient.
-_UNEVEN_RATIO = 1.5
-# In fewer steps than this, one rank may always have the most tokens by chance.
-_FEWEST_STEPS = 4
 
 
 @cause(
     "local-clip",
     mistake="The gradient is clipped by the norm of this rank's shard, as when "
-    "`torch.nn.utils.clip_grad_norm_` is used on FSDP1. Ranks clip too little, and unequally.",
+    "`torch.nn.utils.clip_grad_norm_` is used on FSDP1, on hand-made shards or on one stage of a "
+    "pipeline. Ranks clip too little, and unequally.",
     evidence="Gradients are right after backward. Each rank then multiplies all of its own by one "
-    "factor, which is larger than the reference's.",
+    "factor, which is larger than the reference's or differs between ranks.",
     fix="use the wrapper's own model.clip_grad_norm_(max_norm).",
 )
 def local_clip(evidence: Evidence) -> Iterator[Diagnosis]:
+    yield from unequal_clips(evidence)
     first = _unexplained_gradients(evidence)
     if not (first and (factors := _local_clipping(evidence, first))):
         return
@@ -79,12 +74,14 @@ def _common_factor(step: Step, names: Collection[str]) -> float | None:
 @cause(
     "gradient-scale",
     mistake="A unit's gradient is divided twice, or by the wrong number. AdamW all but hides it, "
-    "until clipping or another optimizer does not.",
-    evidence="Every wrong gradient of the unit is the same multiple of the reference's.",
+    "until clipping or another optimizer does not. A warning if all gradients are off alike, "
+    "by the number of ranks or of micro-batches.",
+    evidence="Every wrong gradient is the same multiple of the reference's, or of the true one.",
     fix="divide each unit's gradient once, by the number of ranks: check "
     "set_gradient_divide_factor, communication hooks and gradient hooks.",
 )
 def gradient_scale(evidence: Evidence) -> Iterator[Diagnosis]:
+    yield from wrong_factors(evidence)
     first = _unexplained_gradients(evidence)
     if first is None or _local_clipping(evidence, first):
         return
@@ -138,75 +135,6 @@ def _unexplained_gradients(evidence: Evidence) -> Mismatch | None:
 
 
 @cause(
-    "uneven-token-mean",
-    mistake="Each rank takes its own mean over a different number of tokens, so the tokens of "
-    "short batches weigh more. Found in a script, or with `Scenario(joined=True)`.",
-    evidence="The gradient differs from that of one process on the joined batch, whose loss is a "
-    "weighted mean of the ranks' losses, not the plain one. In a script, each rank's cross-entropy "
-    "weighs the same in backward, over very different numbers of tokens.",
-    fix="sum the loss over tokens, and divide by the mean number of tokens over all ranks.",
-)
-def uneven_token_mean(evidence: Evidence) -> Iterator[Diagnosis]:
-    yield from _uneven_token_counts(evidence)
-    joined = evidence.joined
-    if not (joined and joined.leader.finished and joined.leader.steps and joined.reference.steps):
-        return
-    whole, mean = joined.leader.losses[0], joined.reference.losses[0]
-    losses = [step.loss for step in joined.reference.steps[0]]
-    symptom = next(joined_batch(joined), None)
-    if symptom and whole != mean and min(losses) <= whole <= max(losses):
-        yield Diagnosis(
-            "joined-batch",
-            "The ranks' tokens are weighted unequally\n"
-            f"The mean of the ranks' losses is {mean:.6g}; the joined batch has {whole:.6g}.",
-            symptom.parameters,
-            explains={"joined-batch"},
-        )
-
-
-def _uneven_token_counts(evidence: Evidence) -> Iterator[Diagnosis]:
-    """Finds the fault from the token counts of a script's loss, with no run on a joined batch.
-
-    It is an error only if the same rank always has the most tokens: that is a bias, not noise.
-    """
-    steps = list(zip(*map(_tokens_by_step, evidence.fsdp.ranks), strict=False))
-    counts_by_step = []
-    for ranks in steps:
-        counts, weights = zip(*ranks, strict=True)
-        # If each rank takes its own mean, its tokens together weigh the same, however many.
-        if all(counts) and all(math.isclose(each, weights[0], rel_tol=1e-2) for each in weights):
-            counts_by_step.append(counts)
-    ratios = [max(counts) / min(counts) for counts in counts_by_step]
-    if len(ratios) <= len(steps) / 2 or (ratio := statistics.median(ratios)) < _UNEVEN_RATIO:
-        return
-    rank, times = Counter(each.index(max(each)) for each in counts_by_step).most_common(1)[0]
-    is_bias = times == len(steps) and times >= _FEWEST_STEPS and min(ratios) >= _UNEVEN_RATIO
-    fact = evidence.fsdp.first(TokensWeighed)
-    location = fact.location if fact else None
-    yield Diagnosis(
-        "joined-batch" if is_bias else "gradients-match",
-        "The ranks' tokens are weighted unequally\n"
-        f"Each rank takes its own mean{at(location)}, "
-        f"at first over {listed(counts_by_step[0])} tokens.\n"
-        f"In a typical step a token weighs {ratio:.2g} times more on one rank than on another.",
-        severity="error" if is_bias else "warning",
-        rank=rank if is_bias else None,
-        location=location,
-    )
-
-
-def _tokens_by_step(log: RankLog) -> Iterator[tuple[int, float]]:
-    """For each step of one rank: the number of tokens, and their total weight in backward."""
-    count, weight = 0, 0.0
-    for event in log.events:
-        if isinstance(event, TokensWeighed):
-            count, weight = count + event.count, weight + event.total_weight
-        elif isinstance(event, Step):
-            yield count, weight
-            count, weight = 0, 0.0
-
-
-@cause(
     "same-batches",
     mistake="Every rank gets the same data. The extra ranks add nothing, and a gradient that is "
     "never averaged looks right. A warning.",
@@ -215,7 +143,15 @@ def _tokens_by_step(log: RankLog) -> Iterator[tuple[int, float]]:
 )
 def same_batches(evidence: Evidence) -> Iterator[Diagnosis]:
     steps = evidence.optimizer_steps.values()
-    if evidence.fsdp.topology.data_parallel_size > 1 and steps and all(map(_is_one_batch, steps)):
+    # The ranks that work on one copy of the model are meant to share their batch.
+    together = max((each.ranks_in_a_model for each in evidence.replayed), default=1)
+    is_known = evidence.replayed or not evidence.unmirrored
+    if (
+        is_known
+        and evidence.fsdp.world_size > together
+        and steps
+        and all(map(_is_one_batch, steps))
+    ):
         message = "All ranks get the same batches, so averaging went untested"
         yield Diagnosis("gradients-match", message, severity="warning")
 

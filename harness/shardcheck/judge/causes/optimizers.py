@@ -14,6 +14,7 @@ from shardcheck.data.facts import (
 )
 from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, UPDATES, Diagnosis, cause
+from shardcheck.judge.causes.parallelism import clips_by_another_norm, mixed_shards
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed, subject
 from shardcheck.judge.uncompared import redrawn_at
@@ -170,16 +171,20 @@ def shards_added(evidence: Evidence) -> Iterator[Diagnosis]:
             step=first.step,
             location=fact.location,
         )
+    else:
+        yield from mixed_shards(evidence)
 
 
 @cause(
     "replicas-counted",
-    mistake="Under HSDP, a gradient's norm is summed over all ranks, which counts each shard once "
-    "for each replica. Clipping then bites too early. A warning, as the sum may yet be divided.",
-    evidence="A sum over the ranks is a whole multiple of the gradient's squared norm.",
+    mistake="Under HSDP or tensor parallelism, a gradient's norm is summed over all ranks, which "
+    "counts each replica again. Clipping then bites too early. A warning, as it may be meant.",
+    evidence="A sum over the ranks is a whole multiple of the gradient's squared norm, or the true "
+    "norm after clipping is not the same in each step.",
     fix="sum over the mesh's shard dimension only, or divide by the number of replicas.",
 )
 def replicas_counted(evidence: Evidence) -> Iterator[Diagnosis]:
+    yield from clips_by_another_norm(evidence)
     if evidence.comparisons and (fact := evidence.reference.first(ReplicasCounted)):
         yield Diagnosis(
             "gradients-match",

@@ -7,6 +7,7 @@ from shardcheck.data.facts import OptimizerSeen, ShardedLate, Untied
 from shardcheck.data.layout import Layout, is_within
 from shardcheck.judge.agreement import largest_gap, split_at_start, split_in
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
+from shardcheck.judge.causes.parallelism import lookalikes, unsynchronised_replicas
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed, subject
@@ -42,16 +43,33 @@ def wrap_order(evidence: Evidence) -> Iterator[Diagnosis]:
 def not_sharded(evidence: Evidence) -> Iterator[Diagnosis]:
     # A script may call its model, and crash, before it gets to wrap it.
     is_too_early = evidence.expected.is_script and not evidence.fsdp.steps
-    if evidence.layout.parameters and not (evidence.layout.units or is_too_early):
-        message = "FSDP is not on\nNo parameter belongs to a unit, so nothing is sharded."
-        yield Diagnosis("sharded", message, explains=TRAINING)
+    if evidence.expected.fsdp_optional or is_too_early:
+        return
+    if evidence.layout.parameters and not evidence.layout.units:
+        message = "FSDP is not on\nNo parameter belongs to a unit."
+        if _are_plain_copies(evidence):
+            yield Diagnosis("sharded", message, explains=TRAINING)
+        else:
+            fix = (
+                f"{not_sharded.fix} If this job is meant to run without FSDP, pass --fsdp-optional."
+            )
+            yield Diagnosis("sharded", message, fix=fix)
+
+
+def _are_plain_copies(evidence: Evidence) -> bool:
+    """FSDP is expected, and the ranks exchange nothing that could stand in for it."""
+    log = evidence.fsdp.ranks[0]
+    calls = (call for made in log.collectives.values() for call in made)
+    is_alone = not log.transfers and all((call.numel or 0) <= 1 for call in calls)
+    return is_alone and not (evidence.layout.units or evidence.expected.fsdp_optional)
 
 
 @cause(
     "unsynced-parameter",
     mistake="A trainable parameter lies outside every unit, or FSDP is told to ignore it. Its "
     "gradient is never averaged, so each rank trains its own copy while the loss still falls.",
-    evidence="The parameter gets a gradient and belongs to no unit. It is only a warning if the "
+    evidence="The parameter gets a gradient and belongs to no unit, or its replicas under another "
+    "parallelism get different gradients. It is only a warning if the "
     "ranks agree on it although their losses differ, as when the program averages it by hand.",
     fix="call fully_shard(model) on the root, after its layers.",
 )
@@ -60,6 +78,10 @@ def unsynced_parameter(evidence: Evidence) -> Iterator[Diagnosis]:
     crash = culprit(evidence.fsdp)
     # Mixing a plain parameter with DTensors raises, possibly before any gradient is recorded.
     mixes_tensors = bool(crash and "DTensor" in crash[1].error)
+    if evidence.unmirrored and not mixes_tensors:
+        if not (_are_plain_copies(evidence) or split_at_start(evidence.fsdp)):
+            yield from unsynchronised_replicas(evidence, _drifting(evidence))
+        return
     loose = []
     for name, parameter in evidence.layout.parameters.items():
         trains = name in evidence.in_use or (mixes_tensors and parameter.trainable)
@@ -93,6 +115,13 @@ def unsynced_parameter(evidence: Evidence) -> Iterator[Diagnosis]:
         fix=fix,
         location=evidence.wrapped_at,
     )
+
+
+def _drifting(evidence: Evidence) -> set[str]:
+    """The parameters whose replicas differ after the last step."""
+    last = [step.weights for ranks in evidence.fsdp.steps[-1:] for step in ranks]
+    split = split_in(len(evidence.fsdp.steps), last)
+    return set(split.names) if split else set()
 
 
 def _drift(evidence: Evidence, names: list[str]) -> str:
@@ -156,13 +185,16 @@ def partial_mesh(evidence: Evidence) -> Iterator[Diagnosis]:
 @cause(
     "broken-tie",
     mistake="Tied weights fall into two units, or `to_empty` unties them. What should be one "
-    "tensor is then two, which train apart.",
-    evidence="Names that held one tensor before wrapping hold several at the first forward.",
+    "tensor is then two, which train apart. So are the copies in two stages of a pipeline, unless "
+    "their gradients are summed; that is a warning.",
+    evidence="Names that held one tensor before wrapping hold several at the first forward, or two "
+    "stages hold equal weights that get different gradients.",
     fix="keep the tied modules in one unit: leave them to the root, or wrap them together.",
 )
 def broken_tie(evidence: Evidence) -> Iterator[Diagnosis]:
     ties = evidence.fsdp.of_rank(0, Untied)
     if not ties:
+        yield from lookalikes(evidence, across_stages=True)
         return
     tie = ties[0]
     units = dict.fromkeys(filter(None, map(evidence.unit_of, tie.names)))

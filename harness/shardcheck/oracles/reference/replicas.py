@@ -6,6 +6,7 @@ DDP would not do: it crashes on unused parameters, and does not round as FSDP do
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardcheck.data.events import Ending
+from shardcheck.data.events import Collective, Ending, Transfer
 from shardcheck.data.facts import ParamsWithGrad, Unmirrored
 from shardcheck.launch.groups import cpu_group, group_for
 from shardcheck.launch.rank import Rank
@@ -22,6 +23,7 @@ from shardcheck.oracles.reference.hollow import HollowUnit, hollow_out_fsdp
 from shardcheck.parallel import current_topology
 from shardcheck.parallel.parameters import LocalParameter, Slot, put_in
 from shardcheck.record.arrays import as_array, bucketed, is_packed, norm
+from shardcheck.record.autograd import in_backward
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import Oracle
 
@@ -148,6 +150,16 @@ class Replicas(Oracle):
         # Whether the latest backward left some gradients unaveraged, as under `no_sync`.
         self._is_deferred = False
 
+    def _give_up(self, reason: str) -> NoReturn:
+        self._rank.emit(Unmirrored(reason))
+        self._rank.end(Ending("finished"))
+
+    def before_call(self, call: Collective | Transfer) -> None:
+        if isinstance(call, Transfer):
+            settings = (unit.shell.settings for unit in self.units.values())
+            if {each.shards * each.replicas for each in settings} != {self._rank.world_size}:
+                self._give_up("the ranks hold different stages of a pipeline")
+
     def before_new_model(self) -> None:
         for unit in self.units.values():
             unit.restore_ties()
@@ -156,9 +168,7 @@ class Replicas(Oracle):
     def track(self, inventory: Inventory) -> None:
         handles = (parameter.handle for parameter in inventory.parameters.values())
         if inventory.units or any(isinstance(handle, DTensor) for handle in handles):
-            reason = "the model is sharded by more than FSDP, as in tensor parallelism"
-            self._rank.emit(Unmirrored(reason))
-            self._rank.end(Ending("finished"))
+            self._give_up("the model is sharded by more than FSDP, as in tensor parallelism")
         # A tie across units stays a tie: its first owner serves every module that uses it.
         owners: dict[Slot, HollowUnit] = {}
         for unit in reversed(self.units.values()):
@@ -214,6 +224,8 @@ class Replicas(Oracle):
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Averages what `no_sync` has left, since a correct update uses averaged gradients."""
+        if in_backward():
+            self._give_up("the optimizer steps inside backward")
         self._reshard_all()
         if self._is_deferred:
             self._average(list(self.by_name))

@@ -1,7 +1,6 @@
-"""Watches what a script's own loop does with its losses, gradients and checkpoints."""
+"""Watches what a script's own loop does with its gradients and checkpoints."""
 
 import functools
-import inspect
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,8 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from shardcheck.data.facts import BlankOptimizer, Clipped, TokensWeighed
-from shardcheck.data.finding import Location
+from shardcheck.data.facts import BlankOptimizer, Clipped
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching import Function, patch, when_imported
 from shardcheck.patching.user_code import current_user_line
@@ -29,53 +27,6 @@ class ClippingProbe(Probe):
     def _clip(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         self.emit_once(Clipped(current_user_line()))
         return original(*args, **kwargs)
-
-
-class TokenWeightProbe(Probe):
-    """Measures how much weight a loss gives its tokens.
-
-    The gradient that reaches the loss shows that weight, however the program rescales the loss.
-    """
-
-    def set_up(self) -> None:
-        for name in ("cross_entropy", "nll_loss"):
-            _patch_scriptable(name, self._loss)
-
-    def _loss(self, original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = original(*args, **kwargs)
-        if result.requires_grad and type(result) is Tensor and not result.is_meta:
-            with self.own_code():
-                given = inspect.signature(original).bind(*args, **kwargs)
-                given.apply_defaults()
-                self._watch(result, given.arguments)
-        return result
-
-    def _watch(self, loss: Tensor, given: dict[str, Any]) -> None:
-        if given["weight"] is None and not given["target"].is_floating_point():
-            counted = given["target"] != given["ignore_index"]
-            is_sum = given["reduction"] == "sum"
-            loss.register_hook(functools.partial(self._weigh, counted, is_sum, current_user_line()))
-
-    def _weigh(
-        self, counted: Tensor, is_sum: bool, location: Location | None, gradient: Tensor
-    ) -> None:
-        """`counted` masks the tokens that are not ignored. An unreduced loss has a gradient for
-        each.
-        """
-        with self.own_code():
-            if not gradient.ndim:
-                count = int(counted.sum())
-                total = gradient.item() * (count if is_sum else 1)
-                self.emit(TokensWeighed(count, total, location))
-            elif len((weights := gradient[counted & (gradient != 0)]).unique()) == 1:
-                self.emit(TokensWeighed(len(weights), weights.double().sum().item(), location))
-
-
-def _patch_scriptable(name: str, wrapper: Function) -> None:
-    original = getattr(nn.functional, name)
-    patch(nn.functional, name, wrapper)
-    # TorchScript compiles whatever this method returns, and cannot compile a wrapper.
-    getattr(nn.functional, name).__prepare_scriptable__ = lambda: original
 
 
 class OptimizerStateProbe(Probe):

@@ -123,7 +123,7 @@ def test_a_fault_that_changes_a_gradients_size_takes_precedence_over_the_scale(f
 
 def with_tokens(counts, **options):
     case = Case(script=True, steps=len(counts))
-    case.fsdp.weighs_tokens(*counts, **options)
+    case.weighs_tokens(*counts, **options)
     return case
 
 
@@ -141,7 +141,8 @@ def test_a_rank_with_half_as_many_tokens_again_in_each_of_four_steps_is_an_error
         pytest.param([(100, 300)] * 3, id="three steps"),
         pytest.param([(100, 300)] * 3 + [(300, 100)], id="not always the same rank"),
         pytest.param([(100, 300)] * 3 + [(100, 149)], id="one step nearly even"),
-        pytest.param([(100, 300)] * 4 + [(0, 0)], id="one step without tokens"),
+        pytest.param([(100, 300)] * 3 + [(0, 0)], id="one step without tokens"),
+        pytest.param([(100, 111)] * 4, id="a tenth"),
     ],
 )
 def test_uneven_tokens_that_may_be_noise_are_a_warning(counts):
@@ -151,16 +152,8 @@ def test_uneven_tokens_that_may_be_noise_are_a_warning(counts):
     assert (case.report().verdict, "joined-batch" in case.report().checks) == ("pass", False)
 
 
-@pytest.mark.parametrize(
-    "counts",
-    [
-        pytest.param([(100, 149)] * 4, id="just below the ratio"),
-        pytest.param([(100, 101)] * 3 + [(100, 900)], id="one odd step"),
-        pytest.param([(100, 300)] * 2 + [(0, 0)] * 2, id="only half of the steps"),
-    ],
-)
-def test_tokens_that_are_mostly_even_are_fine(counts):
-    assert with_tokens(counts).is_clean()
+def test_tokens_that_are_nearly_even_are_fine():
+    assert with_tokens([(100, 109)] * 4).is_clean()
 
 
 def test_uneven_tokens_that_are_divided_by_the_count_of_all_ranks_are_fine():

@@ -1,0 +1,165 @@
+"""The checks that rest on the tape, and what its rules read from it. See [Note: The tape]."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardcheck.data.gradients import NotTaped, Replayed, UpdatesNotReplayed
+from shardcheck.data.trace import Comparison
+from shardcheck.judge.cause import Symptom
+from shardcheck.judge.evidence import Evidence
+from shardcheck.judge.phrases import at, subject
+
+
+def first_wrong(evidence: Evidence) -> Replayed | None:
+    """The first step in which a gradient is provably not the true one."""
+    return next((each for each in evidence.replayed if each.wrong and not each.caveat), None)
+
+
+def has_diverged(evidence: Evidence, step: int) -> bool:
+    """Whether the reference has shown a wrong gradient by this step. Its rules then speak."""
+    first = evidence.divergence
+    return first is not None and first.step + (not first.is_of_gradients) <= step
+
+
+def why_skipped(evidence: Evidence) -> str | None:
+    """Why the tape does not vouch for the gradients, as a sentence. None if it does."""
+    if fact := evidence.fsdp.first(NotTaped) or (
+        evidence.replay and evidence.replay.first(NotTaped)
+    ):
+        return f"The tape cannot follow this program: {fact.reason}."
+    for replayed in evidence.replayed:
+        if replayed.unjudged:
+            name, reason = next(iter(replayed.unjudged.items()))
+            return f"The tape cannot judge {subject(replayed.unjudged)}. For {name}, {reason}."
+        if replayed.wrong and replayed.caveat:
+            return (
+                f"The tape cannot judge {subject(replayed.wrong)}. The gradient is not the true "
+                f"one, but {replayed.caveat}."
+            )
+    judged = {name for replayed in evidence.replayed for name in replayed.fits}
+    if not judged:
+        return "The tape saw no optimizer step on the model's parameters."
+    trained = evidence.in_optimizer & evidence.with_gradient
+    if missed := [name for name in evidence.trainable if name in trained - judged]:
+        return f"The tape ended before the optimizer of {subject(missed)} took a step."
+    return None
+
+
+def true_gradient(evidence: Evidence) -> Iterator[Symptom] | None:
+    if (replayed := first_wrong(evidence)) is None:
+        return None if why_skipped(evidence) else iter(())
+    name = replayed.wrong[0]
+    fit = replayed.fits[name]
+    how = (
+        f"is off by {replayed.error(name):.0%}"
+        if replayed.error(name) >= 0.01
+        else (f"is off by {replayed.error(name):.1e} of its norm")
+    )
+    if fit.has_true_direction:
+        how = f"is {fit.ratio / replayed.scale:.4g} times the true one"
+    elif not (fit.ratio or fit.residual):
+        how = "is missing or zero"
+    symptom = Symptom(
+        "true-gradient",
+        f"The gradient of {subject(replayed.wrong)} is not the true one at step {replayed.step}\n"
+        f"That of {name} {how}.{_whereabouts(evidence, replayed)}",
+        "look at the collectives and any custom backward between these parameters and the loss.",
+        parameters=tuple(replayed.wrong),
+        step=replayed.step,
+        is_consequence=has_diverged(evidence, replayed.step),
+        location=fit.reduced_at,
+    )
+    return iter([symptom])
+
+
+def _whereabouts(evidence: Evidence, replayed: Replayed) -> str:
+    """How far back from the loss the gradient is still right."""
+    wrong = set(replayed.wrong)
+    if wrong == replayed.fits.keys():
+        return ""
+    last = [name for name in evidence.layout.parameters if name in wrong][-1:]
+    text = (
+        f"\nThe last such parameter in the model is {last[0]}." if last and len(wrong) > 1 else ""
+    )
+    if around := [each for each in replayed.passages if wrong <= each.parameters]:
+        nearest = min(around, key=lambda each: len(each.parameters))
+        text += (
+            f"\nThe nearest collective after it is the {nearest.operation}{at(nearest.location)}."
+        )
+    return text
+
+
+class Factor(NamedTuple):
+    """All gradients are this multiple of those of the loss's true mean."""
+
+    value: float
+    whole: int
+    """The whole number that it is, or whose inverse it is."""
+    may_be_ranks: bool
+    may_be_micro_batches: bool
+
+
+def overall_factor(evidence: Evidence) -> Factor | None:
+    """A factor that is the number of ranks or of micro-batches. Any other may be a loss weight."""
+    steps = [each for each in evidence.replayed if each.terms]
+    values = [factor_of(each) for each in steps]
+    if not steps or any(each.wrong or each.unjudged for each in steps) or None in values:
+        return None
+    first, value = steps[0], values[0]
+    assert value is not None
+    count = round(max(value, 1 / value))
+    exact = count if value > 1 else 1 / count
+    if count == 1 or not all(is_close(each or 0, exact, first) for each in values):
+        return None
+    world_size, passes = evidence.fsdp.world_size, first.micro_batches
+    is_both = passes > 1 and count % passes == 0 and count > passes
+    may_be_ranks = world_size % (count // passes if is_both and count > world_size else count) == 0
+    alone = evidence.on_one_rank and factor_of(evidence.on_one_rank)
+    if alone and is_close(alone, exact, first):
+        may_be_ranks = False
+    is_micro_batches = count == passes and not (evidence.on_one_rank and may_be_ranks)
+    if not (may_be_ranks or is_micro_batches):
+        return None
+    return Factor(exact, count, may_be_ranks, is_micro_batches)
+
+
+def factor_of(replayed: Replayed) -> float | None:
+    """How much the tokens of the main term of the loss weigh together. None if it is a mean."""
+    weights = [abs(replayed.scale) * weight for weight in replayed.term_weights]
+    if not weights or any(is_close(each, 1, replayed) for each in (*weights, sum(weights))):
+        return None
+    return weights[0] or None
+
+
+def is_close(value: float, wanted: float, replayed: Replayed) -> bool:
+    return math.isclose(value, wanted, rel_tol=max(1e-3, 4 * replayed.noise))
+
+
+def why_updates_skipped(evidence: Evidence) -> str | None:
+    fact = evidence.replay and evidence.replay.first(UpdatesNotReplayed)
+    return f"The updates were not checked: {fact.reason}." if fact else None
+
+
+def whole_updates(evidence: Evidence) -> Iterator[Symptom] | None:
+    """`updates-match` where there is no reference: the same optimizer, on whole tensors."""
+    comparisons = list(evidence.replay.each(Comparison)) if evidence.replay else []
+    for comparison in comparisons:
+        wrong = {name: each for name, each in comparison.differences.items() if not each.is_noise}
+        if names := sorted(wrong, key=lambda name: -wrong[name].in_tolerances):
+            worst = wrong[names[0]]
+            symptom = Symptom(
+                "updates-match",
+                f"The update of {subject(names)} is not the optimizer's on whole tensors\n"
+                f"For {names[0]} the difference is {worst.distance:.1e} in a norm of "
+                f"{worst.size:.1e}; rounding explains {worst.tolerance:.1e}.",
+                "look for an optimizer that depends on a tensor's shape or norm and sees only a "
+                "shard, or for ranks with different learning rates.",
+                parameters=tuple(names),
+                step=comparison.step,
+                is_consequence=any(e.unsynchronised or e.wrong for e in evidence.replayed),
+            )
+            return iter([symptom])
+    differences = (each for c in comparisons for each in c.differences.values())
+    is_visible = any(each.size > each.tolerance for each in differences)
+    return iter(()) if is_visible and not why_updates_skipped(evidence) else None

@@ -1,0 +1,49 @@
+"""What the schema of an operator says about its arguments."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    """The tensors in an operator's arguments or results, which nest only in lists and tuples."""
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    for item in value if isinstance(value, list | tuple) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += tensors_of(item)
+    return found
+
+
+def by_name(op: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    names = (argument.name for argument in op._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def written_by(op: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The arguments that an in-place or `out=` operator writes to."""
+    written = mutable_arguments(op)
+    return tensors_of([args[at] if at < len(args) else kwargs.get(name) for at, name in written])
+
+
+@functools.cache
+def mutable_arguments(op: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+@functools.cache
+def out_arguments(op: Any) -> frozenset[str]:
+    return frozenset(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
+def has_gradient(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
