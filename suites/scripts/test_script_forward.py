@@ -27,6 +27,7 @@ def assert_matches(report):
     [
         ("fused_gate", "up", (), 2),
         pytest.param("fused_gate", "up", ("--bf16",), 4, marks=slow),
+        pytest.param("bias_not_interleaved", "up", (), 2, marks=slow),
         pytest.param("fused_attention", "fused", (), 4, marks=slow),
         pytest.param("fused_attention", "fused", ("--bf16",), 2, marks=slow),
     ],
@@ -57,6 +58,8 @@ def test_a_number_of_heads_that_may_be_a_ranks_own_is_a_warning():
     assert finding.severity == "warning"
     assert "2 times the heads" in finding.fix
     assert_matches(run("heads_left_whole", "--fixed"))
+    (finding,) = findings_of(run("literal_number_of_heads"), "forward-matches")
+    assert finding.severity == "warning"
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,8 @@ def _symptom(compared: TwinCompared, deviation: Deviation) -> Symptom:
     if compared.undivided:
         names = listed(compared.undivided)
         fix = (
-            f"it matches a model with {compared.ranks} times the {names}. If {names} counts the "
-            f"whole model's, divide it by {compared.ranks}; if it counts one rank's, all is well."
+            f"it matches a model with {compared.ranks} times the {names}. If yours is the whole "
+            f"model's, divide it by {compared.ranks}; if it is one rank's, all is well."
         )
     return Symptom(
         "forward-matches",

@@ -2,25 +2,28 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh
+from torch.overrides import TorchFunctionMode
 
 from shardcheck.oracles.twin.recording import Recording
 from shardcheck.parallel.parameters import class_name
 
 _ABOUT_RANKS = frozenset({"get_rank", "get_local_rank", "get_world_size"})
+_VIEWS = (Tensor.view, Tensor.reshape, Tensor.unflatten, torch.reshape)
 
 Holder = dict[str, Any] | CellType
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class OtherValue:
     """Another value for a constant, in every module of one class."""
 
     name: str
@@ -41,7 +44,34 @@ class Change:
                 _write(holder, self.name, value)
 
 
-def possible_changes(recording: Recording, module: nn.Module) -> list[Change]:
+class MoreHeads(TorchFunctionMode):
+    """Multiplies `n` in a view of the features as `(n, -1)`, for an `n` that has no name."""
+
+    name, is_rank_count = "number of heads", False
+
+    def __init__(self, widths: frozenset[int], ranks: int) -> None:
+        super().__init__()
+        self._widths, self._ranks = widths, ranks
+
+    def applied(self) -> "MoreHeads":
+        return self
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _VIEWS and args[0].ndim and args[0].shape[-1] in self._widths:
+            is_packed = isinstance(args[-1], Sequence)
+            sizes = list(args[-1] if is_packed else args[1:])
+            adds_a_dimension = func is Tensor.unflatten or len(sizes) > args[0].ndim
+            if adds_a_dimension and len(sizes) > 1 and sizes[-1] == -1:
+                sizes[-2] *= self._ranks
+                args = (*(args[:-1] if is_packed else args[:1]), sizes)
+        return func(*args, **(kwargs or {}))
+
+
+Change = OtherValue | MoreHeads
+"""A way in which the unsharded model may differ from one that is written for its shards."""
+
+
+def possible_changes(recording: Recording, module: nn.Module) -> list[OtherValue]:
     holders: dict[str, dict[int, Holder]] = {}
     for each in recording.paths:
         if class_name(each) == class_name(module):
@@ -51,9 +81,9 @@ def possible_changes(recording: Recording, module: nn.Module) -> list[Change]:
     ranks, counts, shares = recording.ranks, [], []
     for name, by_id in holders.items():
         found = tuple(by_id.values())
-        shares.append(Change(name, found, ranks, is_rank_count=False))
+        shares.append(OtherValue(name, found, ranks, is_rank_count=False))
         if all(_read(holder, name) == ranks for holder in found):
-            counts.append(Change(name, found, ranks, is_rank_count=True))
+            counts.append(OtherValue(name, found, ranks, is_rank_count=True))
     return [*counts, *shares]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from shardcheck.data.forward import Deviation, TwinCompared
-from shardcheck.oracles.twin.constants import Change, knows_of_ranks, possible_changes
+from shardcheck.oracles.twin.constants import Change, MoreHeads, knows_of_ranks, possible_changes
 from shardcheck.oracles.twin.model import Fusion
 from shardcheck.oracles.twin.recording import CannotFollow, Recording
 from shardcheck.oracles.twin.set_up import SetUp
@@ -87,10 +87,12 @@ class _Search:
             raise CannotFollow(f"the code of {trial.place} is written for shards")
 
     def _is_on_purpose(self, fusion: Fusion) -> bool:
-        """Whether the program once had the weight, or its first part, in the unsharded order."""
-        weight = self._recording.weights[fusion.layer]["weight"].pieces[0]
-        unsharded = weight[fusion.order(self._recording.ranks)]
-        return any(map(self._set_up.has_seen, (unsharded, unsharded[: fusion.sizes[0]])))
+        """Whether the program once had weight and bias, or their first parts, in plain order."""
+        order = fusion.order(self._recording.ranks)
+        values = self._recording.weights[fusion.layer].values()
+        unsharded = [each.pieces[0][order] for each in values if each.is_column_parallel]
+        has_seen = self._set_up.has_seen
+        return all(has_seen(each) or has_seen(each[: fusion.sizes[0]]) for each in unsharded)
 
     def _improve(self, best: _Guess) -> _Guess | None:
         """The guess that gets furthest, of those that add to `best`."""
@@ -107,7 +109,11 @@ class _Search:
     def _guesses(self, best: _Guess) -> Iterator[_Guess]:
         # A wrong shape may show only in the layer that is given it, so its parent is suspect too.
         suspects = [each for each in best.trial.stack[-2:] if not self._recording.is_parallel(each)]
-        changes = [c for each in suspects[::-1] for c in possible_changes(self._recording, each)]
+        changes: list[Change] = [
+            c for each in suspects[::-1] for c in possible_changes(self._recording, each)
+        ]
+        widths = frozenset(map(self._rows, best.trial.feeders))
+        changes.append(MoreHeads(widths, self._recording.ranks))
         for count in range(_MOST_CHANGES + 1):
             for chosen in itertools.combinations(changes, count):
                 together = (*best.changes, *chosen)

@@ -13,6 +13,7 @@ from shardcheck.errors import reason_of
 from shardcheck.oracles.twin.recording import CannotFollow, Recording
 from shardcheck.oracles.twin.search import compare_with_twin
 from shardcheck.oracles.twin.set_up import SetUp
+from shardcheck.parallel.fsdp import is_fsdp_module
 from shardcheck.patching import Function, patch
 from shardcheck.record.autograd import in_backward
 from shardcheck.record.dropout import switch_off_dropout
@@ -52,9 +53,10 @@ class TwinWatch:
     def _is_due(self, module: nn.Module) -> bool:
         if module in self._seen or not torch.is_grad_enabled():
             return False
-        # Under FSDP1 the DTensors are hidden in flat parameters.
         weights = list(module.parameters())
-        is_sharded = any(isinstance(w, DTensor) or hasattr(w, "_is_flat_param") for w in weights)
+        is_sharded = any(isinstance(weight, DTensor) for weight in weights)
+        # FSDP1 hides DTensors in its flat parameters.
+        is_sharded = is_sharded or any(map(is_fsdp_module, module.modules()))
         return is_sharded and not any(weight.is_meta for weight in weights)
 
     def _compare(self, recording: Recording) -> None:

@@ -20,8 +20,12 @@ from shardcheck.record.probes.probe import Probe
 from shardcheck.record.randomness import random_digest
 from shardcheck.record.trees import tensors_in
 
-# FSDP wraps weights in DTensors, and context parallelism wraps the inputs of attention.
-_OTHER_CALLERS = ("torch.distributed.fsdp", "torch.distributed.tensor.experimental")
+# FSDP and DDP wrap weights in DTensors, and context parallelism wraps the inputs of attention.
+_OTHER_CALLERS = (
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel._data_parallel_utils",
+    "torch.distributed.tensor.experimental",
+)
 # A sampler that is wrong shows at once. The limit keeps the trace of a long run small.
 _MOST_DECLARATIONS = 2000
 
@@ -87,7 +91,8 @@ class DeclaredProbe(Probe):
                     ranks=tuple(dist.get_process_group_ranks(mesh.get_group(dim))),
                     step=self._step,
                     module=self._path,
-                    value=sample(as_array(local_part(made))),
+                    # NumPy would pin the storage, which FSDP must be able to free.
+                    value=sample(as_array(local_part(made).clone())),
                     location=current_user_line(),
                     called_at=self._called_at,
                     batch=None if self._is_split else self._batch(),
