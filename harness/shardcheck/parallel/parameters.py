@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardcheck.data.topology import Region
 
@@ -49,8 +50,24 @@ class LocalParameter:
         return local_part(self.handle)
 
     def gradient(self) -> Tensor | None:
-        gradient = self.handle.grad
+        handle = self.handle
+        gradient = handle.grad
+        if isinstance(gradient, DTensor) and isinstance(handle, DTensor):
+            gradient = _placed_like(handle, gradient)
         return None if gradient is None else local_part(gradient)
+
+
+def _placed_like(weight: DTensor, gradient: DTensor) -> DTensor:
+    """Without FSDP, a DTensor's gradient may stay partial or whole until the optimizer uses it.
+
+    Summing a partial one is a collective, so all ranks must ask for the same gradients in turn.
+    """
+    if gradient.placements == weight.placements:
+        return gradient
+    with torch.no_grad(), _disable_current_modes():
+        placed = gradient.redistribute(placements=weight.placements)
+        placed._local_tensor = placed._local_tensor.clone()  # It waits for the collective.
+        return placed
 
 
 def module_paths(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
