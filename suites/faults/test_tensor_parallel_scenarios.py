@@ -33,7 +33,7 @@ def test_a_group_shares_its_batches_and_its_dropout_masks():
     report = verify(scenario(nn.Tanh(), 8))
 
     assert report.checks["forward-matches"] == report.checks["ranks-agree"] == "pass", str(report)
-    assert not report.causes
+    assert (report.verdict, report.findings) == ("pass", ())
 
 
 @pytest.mark.slow

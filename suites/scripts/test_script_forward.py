@@ -19,7 +19,8 @@ def findings_of(report, check):
 
 def assert_matches(report):
     assert report.checks["forward-matches"] == "pass", str(report)
-    assert not findings_of(report, "forward-matches") + findings_of(report, "ranks-agree")
+    assert report.ok, str(report)
+    assert not findings_of(report, "forward-matches")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_a_model_that_communicates_by_itself_is_skipped_with_the_reason():
     ],
 )
 def test_an_activation_that_is_declared_replicated_must_be(name, cause, says):
-    (finding,) = findings_of(run(name), "ranks-agree")
+    (finding,) = run(name).findings
 
     assert finding.cause == cause
     assert says in finding.message

@@ -23,7 +23,8 @@ def test_what_one_process_would_not_do_fails_and_its_fix_passes(name):
     faulty, fixed = run(name), run(name, "--fixed")
 
     assert (faulty.verdict, faulty.checks["joined-batch"]) == ("fail", "fail"), str(faulty)
-    assert fixed.checks["joined-batch"] == "pass", str(fixed)
+    assert len(faulty.findings) == 1
+    assert (fixed.verdict, fixed.checks["joined-batch"]) == ("pass", "pass"), str(fixed)
 
 
 @slow
@@ -42,7 +43,7 @@ def test_the_flag_finds_what_nothing_else_does(cli):
 def test_a_correct_script_passes(name, ranks):
     report = run(name, world_size=ranks)
 
-    assert report.checks["joined-batch"] == "pass", str(report)
+    assert (report.verdict, report.checks["joined-batch"]) == ("pass", "pass"), str(report)
 
 
 @pytest.mark.parametrize(

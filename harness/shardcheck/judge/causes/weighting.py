@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from shardcheck.data.gradients import Replayed, Term
+from shardcheck.data.joined import JoinedCompared
 from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
 from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.evidence import Evidence
@@ -132,14 +133,18 @@ def _on_the_tape(evidence: Evidence) -> Iterator[Diagnosis]:
     location = next(iter(first[0].callers), None)
     is_by_rank = len(first) == len(tokens[0])
     who = "rank" if is_by_rank else "micro-batch"
+    # With `--joined`, the user has asked for the gradient of one process.
+    joined = evidence.one_process
+    is_error = is_bias or (isinstance(joined, JoinedCompared) and not joined.difference.is_noise)
     yield Diagnosis(
-        "joined-batch" if is_bias else "true-gradient",
+        "joined-batch" if is_error else "true-gradient",
         f"The {'ranks' if is_by_rank else 'micro-batches'}' tokens are weighted unequally\n"
         f"Each {who} takes its own mean{at(location)}, "
         f"at first over {listed(term.tokens for term in first[:8])} tokens.\n"
         f"In a typical step one token weighs {statistics.median(ratios):.2g} times "
         "as much as another.",
-        severity="error" if is_bias else "warning",
+        explains={"joined-batch"},
+        severity="error" if is_error else "warning",
         rank=fullest.pop() if is_bias else None,
         location=location,
     )
