@@ -82,15 +82,16 @@ class MeshWatcher:
             named = [_Axis(axis.name or names.get(axis.ranks, ""), axis.ranks) for axis in axes]
             if all(axis.name for axis in named):
                 candidates.append(named)
-        candidates.append(_independent(used))
+        unnamed = _independent(used)
 
-        def fit(axes: list[_Axis]) -> tuple[int, int]:
-            return math.prod(len(axis.ranks) for axis in axes), len(axes)
+        def fit(axes: list[_Axis]) -> tuple[int, ...]:
+            ranks = math.prod(len(axis.ranks) for axis in axes)
+            in_use = sum(axis.ranks in names for axis in axes)
+            # A framework may lay several meshes over the same ranks.
+            named_alike = sum(names.get(axis.ranks) == axis.name for axis in axes)
+            return ranks, len(axes), in_use, axes is not unnamed, named_alike
 
-        def uses(axes: list[_Axis]) -> int:
-            return sum(axis.ranks in names for axis in axes)
-
-        return max(candidates, key=lambda axes: (fit(axes), uses(axes)))
+        return max([*candidates, unnamed], key=fit)
 
 
 def tensor_parallel_ranks(units: Iterable[LiveUnit], parameters: Iterable[Tensor]) -> set[int]:
