@@ -34,7 +34,7 @@ GAPS = {
     "rounds_its_state_at_random": ("updates-match", "pass", "random numbers go into it at"),
     "takes_tiny_steps": ("updates-match", "pass", "too small to be told from rounding"),
     "rests_at_first": ("updates-match", "inconclusive", "learning rate of 0"),
-    "gathers_shards_by_hand": ("updates-match", "inconclusive", "passes its shards between"),
+    "sizes_a_gather_by_its_shard": ("updates-match", "inconclusive", "passes its shards between"),
     "zeroes_a_row_of_a_shard": ("updates-match", "inconclusive", "their position in a shard"),
 }
 HABITS = set_ups("shard_habits.py", {"adds_noise_to_gradients", "sums_asynchronously"})

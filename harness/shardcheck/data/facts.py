@@ -190,6 +190,8 @@ class Unmirrored:
     """Something that the reference cannot follow, so that comparing with it proves nothing."""
 
     reason: str
+    runs_differ: bool = False
+    """The runs were seen to differ, which may be due to that or to a fault."""
 
 
 @dataclass(frozen=True)

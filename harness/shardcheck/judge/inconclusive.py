@@ -27,6 +27,8 @@ def doubts_about(evidence: Evidence) -> Iterator[str]:
         yield f"The loss scaler skipped all {len(fsdp.steps)} steps. Run more, or lower its scale."
     if unmirrored is None:
         yield from _doubts_about_the_reference(evidence)
+    elif unmirrored.runs_differ:
+        yield f"The runs differ, but the reference cannot follow where {unmirrored.reason}."
     elif (reason := why_skipped(evidence)) and not first_wrong(evidence):
         yield f"There is no reference to compare with: {unmirrored.reason}. {reason}"
     yield from _gaps(evidence)

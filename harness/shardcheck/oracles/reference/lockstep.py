@@ -189,7 +189,9 @@ class Follower(_Side):
             state.restore()
 
     def _before_collective(self, call: Call) -> torch.Tensor | None:
-        return self._sums.mask(call, self._inbox.take(call.key)) if self._is_following else None
+        if not self._is_following:
+            return None
+        return self._sums.own_part(call, self._inbox.take(call.key))
 
     def _is_sharded(self, tensor: torch.Tensor) -> bool:
         for name, parameter in self._inventory.parameters.items():
@@ -338,11 +340,12 @@ class Follower(_Side):
         for name in unequal:
             storages = _storages(parameters[name].handle)
             lines += [indexed[storage] for storage in storages if storage in indexed][:1]
-        if self._sums.obstacle:
-            self._emit(Unmirrored(self._sums.obstacle))
-        elif len(lines) == len(unequal):
+        reason = self._sums.obstacle
+        if reason is None and len(lines) == len(unequal):
             place = f" at {lines[0]}" if lines[0] else ""
-            self._emit(Unmirrored(f"the program picks rows by their position in a shard{place}"))
+            reason = f"the program picks rows by their position in a shard{place}"
+        if reason:
+            self._emit(Unmirrored(reason, runs_differ=True))
 
     def _measure(
         self, shards: Shards | None, point: ComparisonPoint, names: Collection[str]

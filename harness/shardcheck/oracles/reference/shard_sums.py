@@ -4,7 +4,8 @@
 A program may add up a statistic of its shards, such as a squared norm, over the ranks. In the
 reference every rank's "shard" is the whole tensor, so the sum would count it once for each rank.
 There the first rank stands for the holder of the whole tensor, and the others contribute zeros, as
-if their shards were empty.
+if their shards were empty. Only a gather of the shards themselves gets a chunk from each rank, so
+that the chunks make up the whole tensor again.
 
 No collective says whether it adds up shards or, like a count of tokens, the ranks' own data. So the
 FSDP run sends what each rank puts in. From that the reference learns only how many ranks should
@@ -90,10 +91,12 @@ class Call:
     kind: Kind
     tensor: Tensor
     group: dist.ProcessGroup
+    takes_rows: bool
+    """Whether it is a gather whose output can be made to fit a part of `tensor` from each rank."""
 
 
 def watch_sums(rank: Rank, before: Callable[[Call], Tensor | None]) -> None:
-    """`before` may return a mask of the elements that this rank is to contribute as zeros."""
+    """`before` may return what this rank is to put in, in place of the call's tensor."""
 
     def collective(
         kind: Kind, name: str, is_functional: bool, original: Function, /, *args: Any, **kwargs: Any
@@ -107,17 +110,20 @@ def watch_sums(rank: Rank, before: Callable[[Call], Tensor | None]) -> None:
         value = given[name]
         with rank.own_code():
             tensor, group = _as_tensor(value), _process_group(given.get("group"))
-            if tensor is None or group is None or not _adds(given):
-                mask = None
-            else:
-                mask = before(Call((original.__name__, _calling_line()), kind, tensor, group))
-        if tensor is None or mask is None:
+            part = None
+            if tensor is not None and group is not None and _adds(given):
+                key = original.__name__, _calling_line()
+                takes_rows = kind == "gather" and (is_functional or _takes_rows(given, tensor))
+                part = before(Call(key, kind, tensor, group, takes_rows))
+        if part is None:
             return original(*args, **kwargs)
-        muted = tensor.masked_fill(mask.to(tensor.device), 0)
         if kind == "sum" and not is_functional:
-            tensor.data.copy_(muted.detach())  # The result is written to the input.
+            value.data.copy_(part.detach())  # The result is written to the input.
         else:
-            given[name] = muted if isinstance(value, Tensor) else muted.tolist()
+            given[name] = part if isinstance(value, Tensor) else part.tolist()
+        for output in given.get("tensor_list", ()):
+            if output.numel() != part.numel():
+                output.data = output.new_empty(part.shape)
         positional = [given.pop(each) for each in list(given)[: len(args)]]
         return original(*positional, **given)
 
@@ -137,6 +143,15 @@ def _is_the_programs(kind: Kind, is_functional: bool) -> bool:
     # DTensor adds up the `Partial` values that the program gives it.
     is_partial = is_functional and kind == "sum"
     return is_partial or module.partition(".")[0] not in ("shardcheck", "torch")
+
+
+def _takes_rows(given: dict[str, Any], whole: Tensor) -> bool:
+    """The program may have sized the output by the parameter, or by what it takes for a shard."""
+    if "output_tensor" in given:
+        return bool(given["output_tensor"].numel() == whole.numel())
+    outputs = given.get("tensor_list", ())
+    is_large_view = (each._base is not None and each.numel() == whole.numel() for each in outputs)
+    return bool(outputs) and not any(is_large_view)
 
 
 def _calling_line() -> tuple[str, int]:
@@ -192,12 +207,14 @@ class ShardSums:
         """That of the whole model, after the latest backward."""
         self.has_unsharded_parameters = False
 
-    def mask(self, call: Call, theirs: Part | None) -> Tensor | None:
-        """The elements that this rank must contribute as zeros. A collective of `call.group`."""
+    def own_part(self, call: Call, theirs: Part | None) -> Tensor | None:
+        """What this rank puts in, if not the call's tensor. It is a collective of `call.group`."""
         pairs: list[Any] = [None] * call.group.size()
         dist.all_gather_object(pairs, (Part.of(call.tensor), theirs), group=call.group)
         our_parts, their_parts = zip(*pairs, strict=True)
         if all(their_parts):
+            if call.takes_rows and _are_equal_chunks(our_parts, their_parts):
+                return call.tensor.chunk(len(pairs))[call.group.rank()].contiguous()
             with np.errstate(all="ignore"):
                 self._latest[call.key] = self._count_holders(call, our_parts, their_parts)
         # A loop over flat parameters makes fewer calls than one over the reference's parameters.
@@ -206,7 +223,8 @@ class ShardSums:
             return None
         muted = holders <= call.group.rank()
         shape = call.tensor.shape if muted.size > 1 else ()
-        return torch.from_numpy(muted).reshape(shape) if muted.any() else None
+        mask = torch.from_numpy(muted).reshape(shape).to(call.tensor.device)
+        return call.tensor.masked_fill(mask, 0) if muted.any() else None
 
     def _count_holders(self, call: Call, ours: Sequence[Part], theirs: Sequence[Part]) -> Array:
         """For each element, or for all at once: how many ranks count."""
@@ -280,6 +298,14 @@ def _relative_error(ours: Array, theirs: Array) -> Array:
 
 def _is_uniform(rows: Array) -> Array:
     return np.asarray((rows == rows[0]).all(axis=0))
+
+
+def _are_equal_chunks(ours: Sequence[Part], theirs: Sequence[Part]) -> bool:
+    """Whether every rank has one whole tensor, where in the FSDP run it has its share of rows."""
+    if len({(part.shape, part.squares) for part in ours}) > 1 or not ours[0].shape:
+        return False
+    rows, *rest = ours[0].shape
+    return rows > 0 and all(part.shape == (rows / len(ours), *rest) for part in theirs)
 
 
 def _are_shards(ours: Sequence[Part], theirs: Sequence[Part], close: float) -> bool:
