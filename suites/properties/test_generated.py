@@ -6,6 +6,7 @@ from hypothesis import Phase, event, given, settings
 from hypothesis import strategies as st
 
 from fixtures.generated import FAULTS, LOOPS, OPTIMIZERS, Generated, SetUp, Shape, with_fault
+from fixtures.generated_meshes import SPLITS, MeshSetUp
 from shardcheck import verify
 from shardcheck.strategies import wrap_policies
 
@@ -43,12 +44,33 @@ def set_ups(draw):
     return SetUp(shape, world_size, policy, optimizer, loop)
 
 
+@st.composite
+def mesh_set_ups(draw):
+    split, replicas = draw(st.sampled_from(SPLITS)), draw(st.sampled_from([1, 2]))
+    uses_fsdp = split != "none" and (replicas > 1 or draw(st.booleans()))
+    return MeshSetUp(
+        vocabulary=4 * draw(st.integers(2, 4)),
+        width=draw(st.integers(3, 9)),
+        hidden=4 * draw(st.integers(1, 3)),
+        split=split,
+        replicas=replicas + (split == "none"),
+        uses_fsdp=uses_fsdp,
+        in_bf16=uses_fsdp and draw(st.booleans()),
+        optimizer=draw(st.sampled_from(list(OPTIMIZERS))),
+        clips=draw(st.booleans()),
+        micro_batches=draw(st.sampled_from([1, 2])),
+    )
+
+
 @launching
-@given(set_ups())
+@given(set_ups() | mesh_set_ups())
 def test_a_correct_set_up_passes(set_up):
-    event(f"FSDP{set_up.policy.version}, {set_up.policy.precision}")
-    event(f"{set_up.world_size} ranks")
-    report = verify(set_up.scenario())
+    if isinstance(set_up, SetUp):
+        event(f"FSDP{set_up.policy.version}, {set_up.policy.precision}, {set_up.world_size} ranks")
+    else:
+        event(f"split: {set_up.split}, {set_up.replicas} replicas")
+    report = verify(set_up.scenario(), fsdp_optional=True)
+    event(f"true-gradient: {report.checks['true-gradient']}")
     assert report.ok, str(report)
     # One rank, or one unit, is correct and is rightly remarked on.
     assert {finding.check for finding in report.findings} <= {"sharded"}, str(report)

@@ -14,12 +14,11 @@ slow = pytest.mark.slow
         ("unrepeatable_data", "different inputs at step 1"),
         pytest.param("only_decays", "Every gradient was zero", marks=slow),
         pytest.param("exits_early", "before any optimizer step", marks=slow),
-        pytest.param("steps_inside_backward", "inside backward", marks=slow),
-        pytest.param("tensor_parallel", "tensor parallelism", marks=slow),
+        pytest.param("masks_a_gradient_under_ddp", "changes a gradient", marks=slow),
     ],
 )
 def test_it_is_inconclusive(name, reason):
-    report = check("doubtful.py", name, steps=2)
+    report = check("doubtful.py", name, steps=2, fsdp_optional=True)
 
     assert report.verdict == "inconclusive", str(report)
     assert reason in report.doubts[0]

@@ -130,6 +130,8 @@ class Replayed:
     """The Euclidean and the maximum norm of the whole gradient after clipping."""
     noise: float = 0.0
     """The relative error of one kernel, in the coarsest dtype of the step."""
+    is_rewritten: bool = False
+    """The program changed some gradients on purpose, so those of backward were fitted."""
     passages: Sequence[Passage] = ()
     """Listed only if there is something to explain."""
 

@@ -9,6 +9,7 @@ from shardcheck.judge.cause import Symptom
 from shardcheck.judge.endings import failures
 from shardcheck.judge.evidence import Evidence, Mismatch
 from shardcheck.judge.phrases import ranks_named, subject
+from shardcheck.judge.true_gradient import first_wrong
 
 
 def loss_curve(evidence: Evidence) -> Iterator[Symptom]:
@@ -178,7 +179,8 @@ def _error_unless_third_party(evidence: Evidence) -> Severity:
 
 
 def _diverged_before(evidence: Evidence, step: int) -> bool:
-    return evidence.divergence is not None and evidence.divergence.step < step
+    firsts = (evidence.divergence, first_wrong(evidence) if evidence.unmirrored else None)
+    return any(first.step < step for first in firsts if first)
 
 
 def joined_batch(joined: Evidence) -> Iterator[Symptom]:

@@ -135,6 +135,8 @@ def _notes(evidence: Evidence) -> Iterator[str]:
         yield f"There is no reference, as {evidence.unmirrored.reason}."
         yield from filter(None, [why_updates_skipped(evidence)])
     if evidence.unmirrored:
+        if any(each.is_rewritten for each in evidence.replayed):
+            yield "The program rewrites gradients after backward. They were checked before that."
         return
     yield from filter(None, [skipped_tape])
     ranks = evidence.fsdp.topology.data_parallel_size

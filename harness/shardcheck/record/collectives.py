@@ -90,7 +90,7 @@ def _describe(operation: str, args: tuple[Any, ...]) -> Collective:
         members=tuple(dist.get_process_group_ranks(group)),
         numel=None if operation in _SIZED_BY_RANK else numel,
         dtype=str(dtype_name(whole[0].dtype)) if whole else "uint8",
-        nbytes=sum(tensor.nbytes for tensor in whole),
+        nbytes=sum(tensor.numel() * tensor.itemsize for tensor in whole),
         unit=None,
         location=current_user_line(),
     )

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.optim import Optimizer
@@ -65,8 +65,13 @@ def _listen_to_passes(recorder: "Recorder") -> None:
     @patched(dist.ProcessGroup, "recv")
     def receive(original: Any, group: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
         if tensors[0].is_floating_point():
-            recorder.before_receive()
+            recorder.before_prefetch()
         return original(group, tensors, *args, **kwargs)
+
+    @patched(FSDPModule, "unshard")
+    def unshard(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder.before_prefetch()
+        return original(*args, **kwargs)
 
 
 def _listen_to_set_up(recorder: "Recorder") -> None:

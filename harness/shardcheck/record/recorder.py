@@ -228,11 +228,11 @@ class Recorder:
                 oracle.after_evaluation()
 
     @_guarded
-    def before_receive(self) -> None:
+    def before_prefetch(self) -> None:
         if self._state.is_idle and not self._is_past_the_end():
             self.close_step()
             for oracle in self._oracles:
-                oracle.before_receive()
+                oracle.before_prefetch()
 
     @_guarded
     def before_backward(self, losses: Sequence[Tensor], accumulates: bool) -> None:

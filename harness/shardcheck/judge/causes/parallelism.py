@@ -52,6 +52,31 @@ def lost_gradient(evidence: Evidence) -> Iterator[Diagnosis]:
                 location=passage.location,
             )
             return
+    yield from _unsummed_input_gradient(evidence, replayed)
+
+
+def _unsummed_input_gradient(evidence: Evidence, replayed: Replayed) -> Iterator[Diagnosis]:
+    """Ranks that compute one loss give their copies of a parameter different gradients."""
+    pairs = [*replayed.unsynchronised, *((e.first, e.second) for e in replayed.lookalikes)]
+    losses = [step.loss for step in evidence.fsdp.steps[replayed.step - 1]]
+    copies = {first[1] for first, second in pairs if losses[first[0]] == losses[second[0]]}
+    # If only declared replicas are wrong, it is their own gradient that needs the sum.
+    if not copies or {first[1] for first, _ in replayed.unsynchronised} >= set(replayed.wrong):
+        return
+    names = [name for name in replayed.fits if name in copies or name in replayed.wrong]
+    around = [each for each in replayed.passages if each.parameters.issuperset(names)]
+    if passage := min(around, key=lambda each: len(each.parameters), default=None):
+        yield Diagnosis(
+            "true-gradient",
+            f"Each rank passes back only its own part of the gradient, to {subject(names)}\n"
+            f"The ranks compute one loss. The sharded layer before the {passage.operation}"
+            f"{at(passage.location)} has a replicated input, whose gradient nothing sums.",
+            names,
+            explains=TRAINING,
+            fix="pass that input through a Function whose backward all-reduces the gradient.",
+            step=replayed.step,
+            location=passage.location,
+        )
 
 
 def _fix_for(evidence: Evidence, passage: Passage, step: int) -> str:

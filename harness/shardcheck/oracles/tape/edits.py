@@ -67,7 +67,7 @@ class GradientEdits:
             return
         is_reduction = outputs[0].numel() < max(tensor.numel() for tensor in inputs)
         if name == "copy":
-            edits = self.of(args[1]) or _REWRITTEN
+            edits = self.of(args[1]) or Edits(is_foreign=True)
         elif name in ("mul", "div") and not kwargs.get("rounding_mode"):
             edits = self._scaled(name, *args[:2]) or _REWRITTEN
         elif name == "add" and len(known) == 2 and kwargs.get("alpha", 1) == 1:

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,11 +35,14 @@ _OTHER_SEED = 0.73
 # The run's backward and the replay's each round, in another order, and so does the fitted scale.
 _MARGIN = 4
 
+_UNSEEN = "it reaches the loss in a way that the tape did not see"
+
 Gradients = dict[Holder, Tensor]
 
 
 def replay_step(step: int, tapes: Sequence[StepTape]) -> Replayed:
     """Takes the first `Reading` under which the gradients are right, or else the closest."""
+    _redistribute(tapes)
     losses = [loss for tape in tapes for loss in tape.losses]
     if not losses:
         raise CannotFollow("no scalar loss that it knows was given to backward")
@@ -62,6 +66,21 @@ def replay_step(step: int, tapes: Sequence[StepTape]) -> Replayed:
     if problems and best.wrong:
         return replace(best, caveat=best.caveat or str(problems[0]))
     return best
+
+
+def _redistribute(tapes: Sequence[StepTape]) -> None:
+    """Gives each rank its weight's region of a gradient that has other placements."""
+    results: list[tuple[Held, Any]] = []
+    for tape in tapes:
+        for name, held in tape.parameters.items():
+            if held.parts and held.received is not None:
+                whole: Any = held.received.new_zeros(held.shape)
+                for other in (tapes[rank].parameters[name] for rank in held.parts[1]):
+                    if other.parts and other.received is not None:
+                        other.parts[0].of(whole)[...] += other.received
+                results.append((held, held.region.of(whole)))
+    for held, gradient in results:
+        held.received = gradient
 
 
 class _Differentiated:
@@ -143,11 +162,14 @@ class _Differentiated:
         teams = Teams(tapes, self._graph)
         replicas = Replicas(tapes, teams, functools.cache(self._experts))
         fits, unjudged = _fits(replicas, true, again, self._dtype)
+        caveats = [tape.caveat for tape in tapes if tape.caveat]
+        if _UNSEEN in unjudged.values():
+            caveats.append("the tape has missed a part of the model")
         replayed = Replayed(
             step=step,
             fits=fits,
             unjudged=unjudged,
-            caveat=next((tape.caveat for tape in tapes if tape.caveat), None),
+            caveat=next(iter(caveats), None),
             terms=tuple(terms),
             micro_batches=max(len(tape.losses) for tape in tapes),
             ranks_in_a_model=len(teams.models[0]),
@@ -157,6 +179,7 @@ class _Differentiated:
             clips=tuple(map(_clips, tapes)),
             norms=_norms(replicas),
             noise=kernel_noise(self._dtype),
+            is_rewritten=any(h.edits.is_rewritten for t in tapes for h in t.parameters.values()),
         )
         if replayed.wrong or self._reading.drops:
             return replace(replayed, passages=tuple(self._passages()))
@@ -257,15 +280,15 @@ def _received(held: Held) -> Tensor | None:
 
 
 def _why_unjudged(held: Held, received: Tensor | None, true: Tensor | None) -> str | None:
-    if held.is_cleared:
-        return "its gradient is cleared or changed between two backward passes"
+    if held.obstacle:
+        return held.obstacle
     if held.edits.is_rewritten and (held.edits.is_reduced or received is None):
         return "the program rewrites its gradient before it is complete"
     if any(each is not None and not each.isfinite().all() for each in (received, true)):
         return "its gradient is not finite"
     # A weight that FSDP gathers along with others is in the graph, even if nothing uses it.
     if (true is None or not true.any()) and received is not None and received.any():
-        return "it reaches the loss in a way that the tape did not see"
+        return _UNSEEN
     return None
 
 

@@ -100,6 +100,13 @@ class Overwrite(Node):
     """A write that autograd does not see: the second input's value, with the first's history."""
 
 
+@dataclass(eq=False)
+class Scatter(Node):
+    """Its first input, a run of memory, with its second written to some of the elements."""
+
+    into: Geometry
+
+
 class Input(NamedTuple):
     """Stands for `Node.inputs[index]` in the arguments of an operator."""
 
@@ -170,6 +177,8 @@ class Edits:
     reduced_at: Location | None = None
     is_rewritten: bool = False
     """It was changed in some other way, as by a mask, a clamp or noise."""
+    is_foreign: bool = False
+    """It was replaced by values of unknown origin, such as a bucket that a hook has filled."""
 
 
 @dataclass
@@ -192,10 +201,14 @@ class Held:
     """The gradient that the optimizer got. If the program rewrote it, that of backward."""
     edits: Edits = field(default_factory=Edits)
     is_stepped: bool = False
-    is_cleared: bool = False
-    """Its gradient was dropped or changed between two of the step's backward passes."""
+    parts: tuple[Region, tuple[int, ...]] | None = None
+    """If the gradient is a DTensor with other placements than the weight: this rank's region of
+    it, and the ranks whose parts add up to it."""
+    obstacle: str | None = None
+    """Why its gradient cannot be compared, as a clause."""
+    weight: Tensor | None = None
     updated: Tensor | None = None
-    """Its weight straight after the optimizer."""
+    """Its weight just before the optimizer and just after, where there is no reference."""
 
 
 @dataclass
@@ -207,7 +220,7 @@ class OptimizerCall:
     """The FQNs of each parameter group."""
     has_state: bool
     is_plain: bool = True
-    """It called no collective, and drew no random numbers."""
+    """It called no collective by itself, and drew no random numbers."""
 
 
 @dataclass

@@ -10,10 +10,13 @@ import cloudpickle
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 
-from shardcheck.oracles.tape.graph import Held, OptimizerCall
+from shardcheck.data.topology import Region
+from shardcheck.oracles.tape.graph import CannotFollow, Held, OptimizerCall
 from shardcheck.parallel.fsdp import Fsdp1Unit
+from shardcheck.parallel.parameters import LocalParameter
 from shardcheck.patching.user_code import is_users
 from shardcheck.record.arrays import as_array, comparable, digest
 from shardcheck.record.inventory import Inventory
@@ -46,6 +49,24 @@ def _data_parallel_groups(inventory: Inventory) -> dict[Tensor, tuple[int, ...]]
 
 def _ranks_of(tensor: DTensor) -> tuple[int, ...]:
     return tuple(sorted(tensor.device_mesh.mesh.flatten().tolist()))
+
+
+def gradient_parts(parameter: LocalParameter) -> tuple[Region, tuple[int, ...]] | None:
+    """See `Held.parts`. Without FSDP, DTensor leaves it to the optimizer to redistribute."""
+    weight, gradient = parameter.handle, parameter.handle.grad
+    if not (isinstance(weight, DTensor) and isinstance(gradient, DTensor)):
+        return None
+    if weight.placements == gradient.placements:
+        return None
+    mesh = gradient.device_mesh
+    index: list[int | slice] = list(mesh.get_coordinate() or ())
+    for axis, placement in enumerate(gradient.placements):
+        if placement.is_partial() and not placement.is_partial("sum"):
+            raise CannotFollow(f"a gradient has the placement {placement}")
+        if not placement.is_replicate():
+            index[axis] = slice(None)
+    size, start = compute_local_shape_and_global_offset(gradient.shape, mesh, gradient.placements)
+    return Region(tuple(start), tuple(size)), tuple(mesh.mesh[tuple(index)].flatten().tolist())
 
 
 def tensor_mesh(inventory: Inventory) -> frozenset[int]:

@@ -11,11 +11,10 @@ from shardcheck.data.quantities import format_bytes
 from shardcheck.oracles.tape.graph import (
     CannotFollow,
     Geometry,
-    Input,
     Leaf,
     Node,
-    Operator,
     Piece,
+    Scatter,
     Value,
     View,
 )
@@ -138,10 +137,7 @@ class Recording:
         else:
             piece = Piece(source.node, source.output, 0, geometry.nbytes)
             value, is_unseen = View((piece,), geometry), source.is_unseen
-        args = Input(0), Input(1), geometry.size, geometry.stride, 0
-        node = Operator(("as_strided_scatter", "default"), args, {})
-        node.inputs = [self.read(whole), value]
-        self.add(node, [whole], is_unseen)
+        self.add(Scatter(geometry, inputs=[self.read(whole), value]), [whole], is_unseen)
 
     def _gap(self, tensor: Tensor, start: int, stop: int) -> Tensor:
         size = tensor.itemsize

@@ -23,6 +23,7 @@ from shardcheck.oracles.tape.graph import (
     Operator,
     Overwrite,
     Piece,
+    Scatter,
     Value,
     View,
 )
@@ -112,10 +113,9 @@ class Replay:
     ) -> list[Tensor]:
         """Returns the graph's results. `on_node` gets each node with its inputs and outputs."""
         for node in self._graph.order:
-            inputs = (
-                [] if isinstance(node, Leaf) else list(map(self._read, self._graph.inputs(node)))
-            )
             try:
+                values = [] if isinstance(node, Leaf) else self._graph.inputs(node)
+                inputs = list(map(self._read, values))
                 outputs = self._compute(node, inputs)
                 self._values[node] = list(map(_fitted, outputs, node.outputs))
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -135,6 +135,10 @@ class Replay:
                 return [inputs[0].expand(node.outputs[0].size)]
             case Overwrite():
                 return [inputs[1] + (inputs[0] - inputs[0].detach()).nan_to_num()]
+            case Scatter():  # The derivative of `as_strided_scatter` is wrong for its first input.
+                whole = inputs[0].clone()
+                whole.as_strided(node.into.size, node.into.stride).copy_(inputs[1])
+                return [whole]
             case Exchange():
                 partners, rest = self._graph.partners(node), iter(inputs)
                 sent = [[next(rest) for _ in partner.inputs] for partner in partners]
@@ -172,11 +176,12 @@ class Replay:
         if isinstance(first, Piece) and is_whole and first.node.outputs[first.output] == geometry:
             tensor = self._values[first.node][first.output]
         else:
-            parts = [part for piece in value.pieces for part in self._parts(piece, geometry.dtype)]
-            if geometry.dtype == torch.uint8:
-                parts = [part.float() for part in parts]
-            flat = parts[0] if len(parts) == 1 else torch.cat(parts)
-            tensor = _viewed(flat, geometry)
+            dtype = geometry.dtype.to_real()
+            parts = [part for piece in value.pieces for part in self._parts(piece, dtype)]
+            flat = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+            if geometry.dtype.is_complex:
+                flat = torch.complex(flat[::2], flat[1::2])
+            tensor = flat.as_strided(geometry.size, geometry.stride)
         for piece in value.pieces:
             if isinstance(piece, Piece):
                 self._release(piece.node)
@@ -184,7 +189,9 @@ class Replay:
 
     def _parts(self, piece: Piece | Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
         if isinstance(piece, Tensor):
-            return [piece]
+            return [
+                piece.float() if dtype == torch.uint8 else _reinterpreted(piece, piece.dtype, dtype)
+            ]
         node, output, start, stop = piece
         geometry, cuts = node.outputs[output], self._cuts[node, output]
         if not geometry.is_dense:  # It is read whole, by the scatter that put it into memory.
@@ -197,7 +204,9 @@ class Replay:
         parts = chunks[output, geometry.dtype][
             bisect.bisect_left(cuts, start) : bisect.bisect_left(cuts, stop)
         ]
-        return [_reinterpreted(part, geometry.dtype, dtype) for part in parts]
+        if dtype == geometry.dtype:
+            return parts
+        return [_reinterpreted(torch.cat(list(parts)), geometry.dtype, dtype)]
 
     def _release(self, node: Node) -> None:
         self._uses[node] -= 1
@@ -240,10 +249,6 @@ def _fitted(tensor: Tensor, geometry: Geometry) -> Tensor:
     return tensor
 
 
-def _viewed(flat: Tensor, geometry: Geometry) -> Tensor:
-    return flat.contiguous().as_strided(geometry.size, geometry.stride)
-
-
 def _reinterpreted(flat: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
     """`Tensor.view(dtype)`, with a gradient.
 
@@ -257,8 +262,6 @@ def _reinterpreted(flat: Tensor, source: torch.dtype, target: torch.dtype) -> Te
         return flat[:: target.itemsize].to(target)
     if source.is_complex and target == source.to_real():
         return torch.view_as_real(flat).reshape(-1)
-    if target.is_complex and source == target.to_real():
-        return torch.complex(flat[::2], flat[1::2])
     raise CannotFollow(f"memory of {source} is read as {target}")
 
 

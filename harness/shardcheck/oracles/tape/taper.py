@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
@@ -18,12 +18,14 @@ from shardcheck.launch.rank import Rank
 from shardcheck.oracles.tape import holdings
 from shardcheck.oracles.tape.edits import GradientEdits
 from shardcheck.oracles.tape.functions import watch_custom_gradients
-from shardcheck.oracles.tape.graph import Edits, Held, Loss, OptimizerCall, StepTape, View
+from shardcheck.oracles.tape.graph import Edits, Held, Leaf, Loss, OptimizerCall, StepTape, View
 from shardcheck.oracles.tape.mode import TapeMode, inner_tensors, use_mode
 from shardcheck.oracles.tape.operators import tensors_of
 from shardcheck.oracles.tape.recording import Recording
+from shardcheck.parallel.fsdp import Fsdp2Unit
 from shardcheck.parallel.parameters import LocalParameter
 from shardcheck.patching import Function, patch
+from shardcheck.patching.user_code import is_called_from
 from shardcheck.record.autograd import in_backward, is_split_backward
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import ComparisonPoint, Oracle
@@ -33,6 +35,14 @@ STEPS = 4
 """Enough to get past a warm-up's rate of 0, and past an adapter that starts at zero."""
 # No further step is taped once the tapes of all ranks come to this many bytes.
 _ENOUGH_BYTES = 1 << 30
+
+
+@dataclass
+class _Stepping:
+    """An optimizer's step that is under way."""
+
+    random_state: int
+    has_communicated: bool = False
 
 
 class Taper(Oracle):
@@ -50,6 +60,7 @@ class Taper(Oracle):
         self.collectives = 0
         self._forget_step()
         patch(torch.autograd, "_engine_run_backward", self._run_backward)
+        patch(FSDPParamGroup, "unshard", self._unshard)
         patch(FSDPParamGroup, "post_backward", self._reduce)
         patch(dist.Work, "wait", _untaped)
         watch_custom_gradients(self)
@@ -64,7 +75,8 @@ class Taper(Oracle):
         self._losses: list[Loss] = []
         self._calls_of_optimizers: list[OptimizerCall] = []
         self._has_run_backward = False
-        self._before_update = (0, 0)
+        self._stepping: _Stepping | None = None
+        self._unnamed: dict[Tensor, Leaf] = {}
 
     # The forward passes.
 
@@ -87,7 +99,7 @@ class Taper(Oracle):
         self._add_parameters()
         use_mode(self.mode)
 
-    before_receive = before_forward
+    before_prefetch = before_forward
 
     def before_call(self, call: Collective | Transfer) -> None:
         # Ranks begin to tape at different moments, so calls are counted from the very first.
@@ -101,6 +113,9 @@ class Taper(Oracle):
         self._calls[channel] += 1
         self._last_call = channel, self._calls[channel]
         self.collectives += 1
+        # DTensor's own collectives keep the meaning that a whole tensor has.
+        if self._stepping and not is_called_from("torch.distributed.tensor"):
+            self._stepping.has_communicated = True
 
     def _add_parameters(self) -> None:
         if (mode := self.mode) is None:
@@ -114,8 +129,18 @@ class Taper(Oracle):
             for name, parameter in parameters.items():
                 trains = parameter.handle.requires_grad or parameter.handle in optimized
                 if trains and self._held[name].leaf is None:
-                    (weight, *_) = inner_tensors(parameter.weight())
-                    self._held[name].leaf = mode.recording.leaf(weight)
+                    early = self._unnamed.pop(parameter.handle, None)
+                    self._held[name].leaf = early or mode.recording.leaf(_weight(parameter))
+
+    def _unshard(self, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A pipeline has FSDP gather a stage before the recorder has seen that model."""
+        if (mode := self.mode) and mode.is_installed and not in_backward():
+            with mode.bookkeeping():
+                for parameter in Fsdp2Unit(group).parameters():
+                    weight = _weight(parameter)
+                    if parameter.handle.requires_grad and not mode.recording.sources(weight):
+                        self._unnamed[parameter.handle] = mode.recording.leaf(weight)
+        return original(group, *args, **kwargs)
 
     # The backward passes.
 
@@ -164,7 +189,8 @@ class Taper(Oracle):
             elif held.reduced is not None:
                 edits = mode.edits.of(gradient) if mode.edits and gradient is not None else None
                 is_changed = edits is not None and (edits.is_rewritten or edits.clip != 1)
-                held.is_cleared |= gradient is None or is_changed
+                if gradient is None or is_changed:
+                    held.obstacle = "its gradient is cleared or changed between two backward passes"
         self._has_run_backward = True
 
     def _note_losses(self, mode: TapeMode, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
@@ -202,28 +228,33 @@ class Taper(Oracle):
         if (mode := self.mode) is None:
             return
         self._steps_in_backward |= in_backward()
+        has_reference = self._has_reference
         use_mode(None)
         with mode.bookkeeping():
             for name, parameter in self._inventory.held_by(optimizer).items():
                 if (held := self._held.get(name)) and held.leaf and not held.is_stepped:
-                    _note_received(held, _gradient(parameter), mode.edits)
+                    _note_received(held, parameter, mode.edits)
                     if held.leftover is not None:
                         mode.note_caveat("gradients are left over from before the step")
-            if not self._has_reference:
+                    if held.edits.is_foreign:
+                        mode.note_caveat("gradients are replaced before the optimizer's step")
+                    if not has_reference:
+                        held.weight = parameter.weight().clone()
+            if not has_reference:
                 names: dict[Tensor, list[str]] = {}
                 for name, parameter in self._inventory.parameters.items():
                     names.setdefault(parameter.handle, []).append(name)
                 self._calls_of_optimizers.append(holdings.describe_optimizer(optimizer, names))
-        self._before_update = self.collectives, random_digest()
+        self._stepping = _Stepping(random_digest())
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if (mode := self.mode) is None:
+        mode, stepping, self._stepping = self.mode, self._stepping, None
+        if mode is None or stepping is None:
             return
-        collectives, random_state = self._before_update
-        if self.collectives != collectives:
+        if stepping.has_communicated:
             mode.note_caveat(f"{type(optimizer).__name__} may reduce the gradients itself")
         if self._calls_of_optimizers:
-            is_plain = (self.collectives, random_digest()) == (collectives, random_state)
+            is_plain = random_digest() == stepping.random_state and not stepping.has_communicated
             self._calls_of_optimizers[-1].is_plain = is_plain
             for held, parameter in self._trained():
                 if held.is_stepped and held.updated is None:
@@ -253,7 +284,7 @@ class Taper(Oracle):
         if waiting:  # The next step may differentiate through what this one has computed.
             self._carried = mode.recording
             for name, held in waiting.items():
-                self._held[name] = replace(held, reduced=None, leftover=None, is_cleared=False)
+                self._held[name] = replace(held, reduced=None, leftover=None, obstacle=None)
 
     def _save(self, mode: TapeMode, point: ComparisonPoint) -> None:
         use_mode(None)
@@ -295,20 +326,23 @@ def _tensors_in(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
+def _weight(parameter: LocalParameter) -> Tensor:
+    return inner_tensors(parameter.weight())[0]
+
+
 def _gradient(parameter: LocalParameter) -> Tensor | None:
     gradient = parameter.gradient()
     return None if gradient is None else inner_tensors(gradient)[0].to_dense()
 
 
-def _note_received(held: Held, gradient: Tensor | None, edits: GradientEdits | None) -> None:
-    held.is_stepped = True
-    found = edits.of(gradient) if edits and gradient is not None else None
-    is_replaced = found is None and held.reduced is not None
-    if is_replaced and gradient is not None and held.reduced is not None:
-        is_replaced = not gradient.equal(held.reduced)  # A sparse gradient has no edits.
-    held.edits = found or Edits(is_rewritten=is_replaced)
-    if held.edits.is_rewritten:
-        held.received = held.reduced
-    else:
-        held.received = None if gradient is None else gradient.clone()
-    held.reduced = None
+def _note_received(held: Held, parameter: LocalParameter, edits: GradientEdits | None) -> None:
+    gradient, reduced = _gradient(parameter), held.reduced
+    held.is_stepped, held.reduced = True, None
+    if gradient is None:
+        held.edits = Edits(is_rewritten=reduced is not None)
+    elif edits and (found := edits.of(gradient)):
+        held.edits = found
+    else:  # A sparse gradient has no edits.
+        held.edits = Edits(is_foreign=reduced is None or not gradient.equal(reduced))
+    held.received = reduced if held.edits.is_rewritten or gradient is None else gradient.clone()
+    held.parts = holdings.gradient_parts(parameter)

@@ -6,7 +6,7 @@ Each step starts from the run's weights and gradients. Only the optimizer's stat
 import math
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -54,10 +54,12 @@ class WholeOptimizers:
     ) -> Iterator[tuple[str, Difference]]:
         """The first rank that holds a parameter speaks for all, hyperparameters included."""
         own = tapes[rank].parameters
-        names = [name for group in call.groups for name in group if own[name].leaf]
+        names = [name for group in call.groups for name in group if own[name].weight is not None]
         ranks = {name: own[name].spread_over or (rank,) for name in names}
         if rank not in {each[0] for each in ranks.values()}:
             return
+        if any(name not in tapes[each].parameters for name in names for each in ranks[name]):
+            raise CannotFollow("the ranks have different names for one parameter")
         shards = {name: [tapes[each].parameters[name] for each in ranks[name]] for name in names}
         before = {name: self._load(rank, name, shards[name]) for name in names}
         optimizer = self._step(rank, call)
@@ -78,6 +80,8 @@ class WholeOptimizers:
     def _load(self, rank: int, name: str, shards: Sequence[Held]) -> Tensor:
         if any(held.edits.is_rewritten for held in shards):
             raise CannotFollow("the program rewrites its gradients")
+        if any(held.weight is None or held.updated is None or held.obstacle for held in shards):
+            raise CannotFollow(f"not every rank's part of {name} was seen")
         values = _whole(shards, "weight")
         weight = self._weights.setdefault((rank, name), nn.Parameter(values.clone()))
         weight.data.copy_(values)
@@ -109,18 +113,14 @@ class WholeOptimizers:
         return stepped
 
 
-def _whole(shards: Sequence[Held], which: str) -> Tensor:
-    """Puts the ranks' weights, received gradients or updated weights together."""
-    first = shards[0]
-    assert first.leaf is not None
-    like: Any = first.leaf.inputs[0]
+def _whole(shards: Sequence[Held], which: Literal["weight", "received", "updated"]) -> Tensor:
+    """Puts the ranks' parts of a tensor together. Of replicas, the first rank's counts."""
+    first, like = shards[0], shards[0].weight
+    assert like is not None
     flat = np.zeros(math.prod(first.shape), as_array(like).dtype)
     whole = first.region.shaped(flat, first.shape)
     for held in reversed(shards):
-        local: Any = (
-            held.leaf and held.leaf.inputs[0] if which == "weight" else getattr(held, which)
-        )
-        if local is not None and local.numel():
+        if (local := getattr(held, which)) is not None and local.numel():
             part = held.region.of(whole)
             part[...] = as_array(local).reshape(part.shape)
     result = torch.empty(first.shape, dtype=like.dtype, device=like.device)
