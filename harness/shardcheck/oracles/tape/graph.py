@@ -257,7 +257,14 @@ class _Pickler(pickle.Pickler):
             return _tensor, (flat.numpy(), geometry, obj.device)
         if type(obj) is type(device()):
             return _device, (obj.type,)
+        if isinstance(obj, torch.memory_format):
+            # Pickle would look for it in any module that has imported torch, such as the script.
+            return _member_of_torch, (str(obj).removeprefix("torch."),)
         return NotImplemented
+
+
+def _member_of_torch(name: str) -> Any:
+    return getattr(torch, name)
 
 
 def _tensor(data: Any, geometry: Geometry, on: torch.device) -> Tensor:
