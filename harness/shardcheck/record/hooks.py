@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from shardcheck.patching import override, patch, patched
+from shardcheck.patching import override, patch, patched, when_imported
 from shardcheck.record.autograd import is_split_backward
 
 if TYPE_CHECKING:  # The recorder imports this module.
@@ -32,6 +32,7 @@ def listen(recorder: "Recorder") -> None:
     _listen_to_passes(recorder)
     _listen_to_set_up(recorder)
     _listen_to_updates(recorder)
+    when_imported("torch.distributed.pipelining.stage", _ignore_shape_inference, recorder)
 
 
 def _listen_to_passes(recorder: "Recorder") -> None:
@@ -72,6 +73,17 @@ def _listen_to_passes(recorder: "Recorder") -> None:
     def unshard(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder.before_prefetch()
         return original(*args, **kwargs)
+
+
+def _ignore_shape_inference(stages: Any, recorder: "Recorder") -> None:
+    """A stage learns its shapes by running the model and the loss on uninitialised tensors."""
+
+    def infer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with recorder.tracing():
+            return original(*args, **kwargs)
+
+    for name in ("_prepare_forward_infra", "_prepare_backward_infra"):
+        patch(stages.PipelineStage, name, infer)
 
 
 def _listen_to_set_up(recorder: "Recorder") -> None:

@@ -67,7 +67,7 @@ class State(enum.Enum):
     EVALUATED = enum.auto()
     """Idle after a forward without gradients. Collectives still do not count as the step's."""
     TRACING = enum.auto()
-    """A forward on meta tensors, as to count FLOPs. It is no part of training."""
+    """A pass on meta tensors, as to count FLOPs, or on dummies. It is no part of training."""
     BACKWARD = enum.auto()
     GRAD = enum.auto()
     """A backward that fills no `.grad` of a known model, as that of `torch.autograd.grad`."""
@@ -240,7 +240,8 @@ class Recorder:
         if self._state.is_backward:
             self._states.append(self._state)
             return
-        if not (accumulates and self._inventory.parameters) or _are_meta(losses):
+        is_tracing = self._state is State.TRACING or _are_meta(losses)
+        if is_tracing or not (accumulates and self._inventory.parameters):
             self._states.append(State.GRAD)
             return
         self._states.append(State.BACKWARD)
@@ -284,6 +285,14 @@ class Recorder:
         yield
         for probe in self._probes:
             probe.after_fsdp(modules)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        self._states.append(State.TRACING)
+        try:
+            yield
+        finally:
+            self._states.pop()
 
     @contextlib.contextmanager
     def emptying(self, module: nn.Module) -> Iterator[None]:
