@@ -28,14 +28,18 @@ def pipeline(name, *args, ranks=2):
         pytest.param("gpipe", 2, marks=slow),
         pytest.param("one_forward_one_backward", 4, marks=slow),
         pytest.param("interleaved", 3, marks=slow),
+        pytest.param("zero_bubble", 2, marks=slow),
+        pytest.param("loss_with_its_own_backward", 2, marks=slow),
         pytest.param("ring", 3, marks=slow),
         pytest.param("slow_with_open_transfers", 2, marks=slow),
     ],
 )
-def test_a_correct_pipeline_is_no_deadlock(name, ranks):
+def test_a_correct_pipeline_passes(name, ranks):
     report = pipeline(name, ranks=ranks)
 
-    assert (report.checks["completes"], report.steps) == ("pass", 2), str(report)
+    assert (report.verdict, report.checks["updates-match"], report.steps) == ("pass", "pass", 2), (
+        str(report)
+    )
 
 
 LINE = r"at \S*pipelines\.py:\d+"
@@ -60,10 +64,12 @@ def test_a_hang_names_the_ranks_and_lines(name):
 
 @slow
 @pytest.mark.parametrize("name", HANGS)
-def test_its_twin_completes(name):
+def test_its_twin_passes(name):
     report = pipeline(name, "--fixed")
 
-    assert (report.checks["completes"], report.steps) == ("pass", 2), str(report)
+    assert (report.verdict, report.checks["updates-match"], report.steps) == ("pass", "pass", 2), (
+        str(report)
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,6 +87,6 @@ def test_the_report_shows_the_mesh(name, heading):
     report = check("meshes.py", name, steps=2, world_size=4, fsdp_optional=True)
 
     assert f"meshes.py: {heading}" in str(report)
-    assert report.checks["completes"] == "pass", str(report)
+    assert report.ok, str(report)
     assert report.to_dict()["parallelism"]["kinds"] == heading.split(",")[0].split(" x ")
     assert math.prod(report.to_dict()["parallelism"]["mesh"].values()) == 4

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from shardcheck.data.finding import Severity
+from shardcheck.data.parallelism import Parallelism
 from shardcheck.judge.agreement import first_split
 from shardcheck.judge.cause import Symptom
 from shardcheck.judge.endings import failures
@@ -166,10 +167,11 @@ def _all_not_finite(evidence: Evidence) -> Iterator[Symptom]:
 def sharded(evidence: Evidence) -> Iterator[Symptom]:
     """Warns of units that shard nothing. A model with no unit is left to the `not-sharded` rule."""
     units = evidence.layout.units
+    is_split = any(each.splits_the_model for each in evidence.fsdp.each(Parallelism))
     if units and evidence.fsdp.world_size == 1:
         message = "With a single rank nothing is sharded or averaged"
         yield Symptom("sharded", message, "check with two ranks or more.", severity="warning")
-    elif units and all(unit.settings.shards == 1 for unit in units):
+    elif units and all(unit.settings.shards == 1 for unit in units) and not is_split:
         message = "Every unit is NO_SHARD, so each rank holds the whole model"
         yield Symptom("sharded", message, "use FULL_SHARD to save memory.", severity="warning")
 

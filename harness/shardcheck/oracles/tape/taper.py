@@ -229,6 +229,8 @@ class Taper(Oracle):
             return
         self._steps_in_backward |= in_backward()
         has_reference = self._has_reference
+        if self._stepping and self._calls_of_optimizers:
+            self._calls_of_optimizers.pop()  # It is a container, which steps other optimizers.
         use_mode(None)
         with mode.bookkeeping():
             for name, parameter in self._inventory.held_by(optimizer).items():
@@ -256,8 +258,8 @@ class Taper(Oracle):
         if self._calls_of_optimizers:
             is_plain = random_digest() == stepping.random_state and not stepping.has_communicated
             self._calls_of_optimizers[-1].is_plain = is_plain
-            for held, parameter in self._trained():
-                if held.is_stepped and held.updated is None:
+            for name, parameter in self._inventory.held_by(optimizer).items():
+                if (held := self._held.get(name)) and held.is_stepped and held.updated is None:
                     held.updated = parameter.weight().clone()
         if not in_backward() and self._waiting():
             use_mode(mode)
