@@ -1,9 +1,14 @@
 """The tape finds what both runs share, and gives a verdict where there is no reference."""
 
 import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 from fixtures.scripts import check, set_ups
 from fixtures.scripts.catalogue import GRADIENT_FAULTS
+from shardcheck import Scenario, verify
 
 FAULTS = set_ups(
     "gradient_faults.py",
@@ -34,3 +39,32 @@ def test_without_the_flag_ddp_is_a_fault_beside_the_others():
 
     assert sorted(report.causes) == ["not-sharded", "unsynced-parameter"]
     assert "--fsdp-optional" in str(report)
+
+
+def test_taping_changes_no_bit_of_the_run():
+    """The reference is not taped, so being equal to it shows that."""
+    report = check("correct.py", "checkpointing_with_dropout")
+
+    assert (report.exact, report.taped_steps) == (True, 4), str(report)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "verdict"), [(fully_shard, "pass"), (DistributedDataParallel, "inconclusive")]
+)
+def test_a_tape_that_would_not_fit_is_skipped_and_says_so(wrap, verdict):
+    def with_a_short_tape(model):
+        from shardcheck.oracles.tape import recording
+
+        recording._MOST_NODES = 3
+        return wrap(model)
+
+    scenario = Scenario(
+        model=lambda: nn.Linear(8, 8),
+        wrap=with_a_short_tape,
+        batch=lambda generator: torch.randn(4, 8, generator=generator),
+        loss=lambda model, x: (model(x) - x).square().mean(),
+    )
+    report = verify(scenario, steps=2, fsdp_optional=True)
+
+    assert (report.verdict, report.checks["true-gradient"]) == (verdict, "skipped"), str(report)
+    assert "one step has over 3 operators" in " ".join((*report.notes, *report.doubts))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardcheck.data.gradients import NotTaped, UpdatesNotReplayed
 from shardcheck.launch.rank import Rank
-from shardcheck.oracles.tape.fitting import replay_step
+from shardcheck.oracles.tape.differentiation import replay_step
 from shardcheck.oracles.tape.graph import CannotFollow, StepTape
 from shardcheck.oracles.tape.updates import WholeOptimizers, act_as_one_rank
 from shardcheck.programs.script.files.protect import protect_files

@@ -85,7 +85,7 @@ def _fix_for(evidence: Evidence, passage: Passage, step: int) -> str:
     if passage.operation == "all_reduce" and has_one_batch and ranks[0].loss != ranks[-1].loss:
         return (
             "the ranks have one batch and different losses. Make them compute the same after "
-            "the all-reduce: dropout there needs one seed."
+            "the all-reduce, with equal weights and one seed for dropout."
         )
     backward = f"the backward of {passage.function}" if passage.function else "its backward"
     adjoint = _ADJOINTS.get(passage.operation, "send the gradient back the way it came")

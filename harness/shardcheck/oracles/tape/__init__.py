@@ -10,12 +10,14 @@ Nothing of the run's own backward pass is used, so it does not matter whether to
 wrote the collectives. The exception is a custom `autograd.Function` that never communicates, such
 as a straight-through estimator: its backward is part of what the program means, and is taped too.
 
-    in each rank                                  in the replay
-    taper.py       when to tape, and the file     replay.py     runs the joined graph
-    mode.py        where the gradient stops       exchange.py   what each collective computes
-    recording.py   the graph of one rank          replicas.py   which tensors are one parameter
-    memory.py      what each storage holds        fitting.py    received against true gradients
-    functions.py   custom backward code           terms.py      the weight of each token
-    edits.py       changes after backward         updates.py    the optimizer on whole tensors
-    holdings.py    parameters and optimizers
+    in each rank                               in the replay
+    taper.py      when to tape, and the file   differentiation.py   one step, from end to end
+    step.py       weights and gradients        replay.py            runs the joined graph
+    holdings.py   where each weight lies       exchange.py          what a collective computes
+    mode.py       operators become nodes       replicas.py          which tensors are one weight
+    flow.py       where the gradient stops     fitting.py           received against true
+    functions.py  custom backward code         terms.py             the weight of each token
+    edits.py      changes after backward       updates.py           the optimizer on whole tensors
+    recording.py  the graph of one rank
+    memory.py     what each storage holds
 """

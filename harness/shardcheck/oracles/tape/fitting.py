@@ -1,225 +1,24 @@
-"""Differentiates the joined tapes of one step, and fits the received gradients to the result."""
+"""Fits the gradients that the optimizers received to the true ones."""
 
 import functools
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from shardcheck.data.gradients import Fit, Holder, Passage, Replayed, Term
+from shardcheck.data.gradients import Fit, Holder
 from shardcheck.oracles.reference.tolerance import kernel_noise
-from shardcheck.oracles.tape.exchange import spoken_name
-from shardcheck.oracles.tape.graph import (
-    CannotFollow,
-    Custom,
-    Exchange,
-    Held,
-    Leaf,
-    Node,
-    Operator,
-    Piece,
-    StepTape,
-)
-from shardcheck.oracles.tape.replay import Graph, Reading, Replay
-from shardcheck.oracles.tape.replicas import Replicas, Teams, unclipped
-from shardcheck.oracles.tape.terms import Scalars
+from shardcheck.oracles.tape.graph import Held, StepTape
+from shardcheck.oracles.tape.replicas import Replicas, unclipped
 from shardcheck.record.oracle import coarsest
 
-# A second backward, seeded with a number that is no power of two, differs only by its rounding.
-_OTHER_SEED = 0.73
-# The run's backward and the replay's each round, in another order, and so does the fitted scale.
-_MARGIN = 4
-
-_UNSEEN = "it reaches the loss in a way that the tape did not see"
+MARGIN = 4
+"""The run's backward and the replay's round in different orders, and the fitted scale too."""
+UNSEEN = "it reaches the loss in a way that the tape did not see"
 
 Gradients = dict[Holder, Tensor]
-
-
-def replay_step(step: int, tapes: Sequence[StepTape]) -> Replayed:
-    """Takes the first `Reading` under which the gradients are right, or else the closest."""
-    _redistribute(tapes)
-    losses = [loss for tape in tapes for loss in tape.losses]
-    if not losses:
-        raise CannotFollow("no scalar loss that it knows was given to backward")
-    graph = Graph([tape.nodes for tape in tapes], [loss.value for loss in losses])
-    has_custom = any(isinstance(node, Custom) and node.backward for node in graph.order)
-    has_drops = any(view.is_dropped for view in graph.views())
-    tried, problems = [], []
-    for drops, custom in itertools.product(
-        (False, True)[: 1 + has_drops], (True, False)[: 1 + has_custom]
-    ):
-        try:
-            tried.append(_Differentiated(tapes, graph, Reading(custom, drops)).fitted(step))
-        except CannotFollow as problem:
-            problems.append(problem)
-            continue
-        if not (tried[-1].wrong or tried[-1].unjudged):
-            break
-    if not tried:
-        raise problems[0]
-    best = min(tried, key=lambda each: len(each.wrong) + len(each.unjudged))
-    if problems and best.wrong:
-        return replace(best, caveat=best.caveat or str(problems[0]))
-    return best
-
-
-def _redistribute(tapes: Sequence[StepTape]) -> None:
-    """Gives each rank its weight's region of a gradient that has other placements."""
-    results: list[tuple[Held, Any]] = []
-    for tape in tapes:
-        for name, held in tape.parameters.items():
-            if held.parts and held.received is not None:
-                whole: Any = held.received.new_zeros(held.shape)
-                for other in (tapes[rank].parameters[name] for rank in held.parts[1]):
-                    if other.parts and other.received is not None:
-                        other.parts[0].of(whole)[...] += other.received
-                results.append((held, held.region.of(whole)))
-    for held, gradient in results:
-        held.received = gradient
-
-
-class _Differentiated:
-    def __init__(self, tapes: Sequence[StepTape], graph: Graph, reading: Reading) -> None:
-        self._tapes, self._graph, self._reading = tapes, graph, reading
-        self._holders: dict[Node, Holder] = {}
-        for rank, tape in enumerate(tapes):
-            for name, held in tape.parameters.items():
-                if held.leaf:
-                    self._holders[held.leaf] = rank, name
-        leaves = (node for node in graph.order if isinstance(node, Leaf))
-        self._leaves: dict[Node, Tensor] = {leaf: _variable(leaf) for leaf in leaves}
-        dtypes = {each.dtype for node in graph.order for each in node.outputs[:1]}
-        self._dtype = coarsest(*dtypes, *(tape.reduced_in for tape in tapes))
-        self._scalars = Scalars()
-        # For each place that exchanges activations, each rank's last call there, and its outputs.
-        self._exchanges: dict[object, dict[int, tuple[Exchange, list[Tensor]]]] = {}
-        self._losses = Replay(graph, reading, self._leaves).run(self._note)
-        self._seeds = [(rank, loss.seed) for rank, t in enumerate(tapes) for loss in t.losses]
-        self._ranks_with_loss = sum(bool(tape.losses) for tape in tapes)
-        self._require_same_losses()
-
-    def _note(self, node: Node, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if isinstance(node, Operator):
-            self._scalars.add(node, inputs, outputs[0])
-        elif isinstance(node, Exchange) and not node.is_fsdp:
-            by_rank = self._exchanges.setdefault((node.name, node.function, node.location), {})
-            by_rank[self._graph.rank_of[node]] = node, outputs
-
-    def _require_same_losses(self) -> None:
-        seen = [loss.seen for tape in self._tapes for loss in tape.losses]
-        allowed = _MARGIN * kernel_noise(self._dtype) * max(map(abs, seen))
-        for ours, theirs in zip(self._losses, seen, strict=True):
-            if not math.isfinite(theirs):
-                raise CannotFollow("the loss is not finite")
-            if not abs(ours.item() - theirs) <= allowed:
-                raise CannotFollow(f"its replay has a loss of {ours.item():.6g}, not {theirs:.6g}")
-
-    def _backward(
-        self, inputs: Sequence[Tensor], seed: float = 1, ranks: Collection[int] | None = None
-    ) -> list[Tensor | None]:
-        """The gradients of the mean over ranks of their losses, or of the losses of `ranks`."""
-        roots = [
-            loss.sum() * (own_seed * seed)
-            for loss, (rank, own_seed) in zip(self._losses, self._seeds, strict=True)
-            if loss.requires_grad and (ranks is None or rank in ranks)
-        ]
-        divisor = seed * self._ranks_with_loss
-        return [None if each is None else each / divisor for each in _gradients(roots, inputs)]
-
-    def _by_holder(self, gradients: Sequence[Tensor | None]) -> Gradients:
-        pairs = zip(self._leaves, gradients, strict=False)
-        # A leaf without a holder is a weight as it was before an earlier step.
-        return {
-            self._holders[leaf]: gradient
-            for leaf, gradient in pairs
-            if gradient is not None and leaf in self._holders
-        }
-
-    def _experts(self) -> set[str]:
-        rank = self._seeds[0][0]
-        gradients = self._by_holder(self._backward(list(self._leaves.values()), ranks=[rank]))
-        return {name for (other, name), each in gradients.items() if other != rank and each.any()}
-
-    def fitted(self, step: int) -> Replayed:
-        tapes, leaves = self._tapes, list(self._leaves.values())
-        scalars = self._scalars.terms_of(self._losses)
-        gradients = self._backward([*leaves, *(scalar.value for scalar in scalars)])
-        true, again = (
-            self._by_holder(gradients),
-            self._by_holder(self._backward(leaves, _OTHER_SEED)),
-        )
-        terms = []
-        for scalar, weight in zip(scalars, gradients[len(leaves) :], strict=True):
-            if weight is not None and scalar.tokens and weight.item():
-                each = weight.item() / (scalar.tokens if scalar.is_mean else 1)
-                rank = self._graph.rank_of[scalar.node]
-                terms.append(Term(scalar.node.callers, rank, scalar.tokens, each))
-        teams = Teams(tapes, self._graph)
-        replicas = Replicas(tapes, teams, functools.cache(self._experts))
-        fits, unjudged = _fits(replicas, true, again, self._dtype)
-        caveats = [tape.caveat for tape in tapes if tape.caveat]
-        if _UNSEEN in unjudged.values():
-            caveats.append("the tape has missed a part of the model")
-        replayed = Replayed(
-            step=step,
-            fits=fits,
-            unjudged=unjudged,
-            caveat=next(iter(caveats), None),
-            terms=tuple(terms),
-            micro_batches=max(len(tape.losses) for tape in tapes),
-            ranks_in_a_model=len(teams.models[0]),
-            replicas=tuple(tuple(members) for members in replicas.sets if len(members) > 1),
-            unsynchronised=tuple(replicas.unsynchronised()),
-            lookalikes=tuple(replicas.lookalikes),
-            clips=tuple(map(_clips, tapes)),
-            norms=_norms(replicas),
-            noise=kernel_noise(self._dtype),
-            is_rewritten=any(h.edits.is_rewritten for t in tapes for h in t.parameters.values()),
-        )
-        if replayed.wrong or self._reading.drops:
-            return replace(replayed, passages=tuple(self._passages()))
-        return replayed
-
-    def _passages(self) -> Iterator[Passage]:
-        views = (view for view in self._graph.views() if view.is_dropped and self._reading.drops)
-        dropped = {
-            piece.node for view in views for piece in view.pieces if isinstance(piece, Piece)
-        }
-        for by_rank in self._exchanges.values():
-            node = next(iter(by_rank.values()))[0]
-            outputs = [each for _, outputs in by_rank.values() for each in outputs]
-            # Any gradient will do that does not cancel by chance.
-            roots = [(each * torch.rand_like(each)).sum() for each in outputs if each.requires_grad]
-            gradients = self._by_holder(_gradients(roots, list(self._leaves.values())))
-            names = frozenset(name for (_, name), gradient in gradients.items() if gradient.any())
-            is_dropped = any(each in dropped for each, _ in by_rank.values())
-            yield Passage(spoken_name(node), node.function, node.location, names, is_dropped)
-
-
-def _gradients(roots: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor | None]:
-    if not (roots and inputs):
-        return [None] * len(inputs)
-    try:
-        found = torch.autograd.grad(roots, inputs, retain_graph=True, allow_unused=True)
-    except RuntimeError as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise CannotFollow(f"its replay cannot be differentiated ({reason})") from None
-    return [None if each is None else _widened(each.to_dense()) for each in found]
-
-
-def _variable(leaf: Leaf) -> Tensor:
-    (value,) = leaf.inputs
-    assert isinstance(value, Tensor)
-    return value.detach().requires_grad_()
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _dot(left: Tensor, right: Tensor) -> float:
@@ -237,7 +36,7 @@ class _Sums:
         self.held: list[Held] = []
 
 
-def _fits(
+def fit_gradients(
     replicas: Replicas, true: Gradients, again: Gradients, dtype: torch.dtype
 ) -> tuple[dict[str, Fit], dict[str, str]]:
     """A `Fit` for each parameter that an optimizer holds, or else the reason why there is none."""
@@ -288,7 +87,7 @@ def _why_unjudged(held: Held, received: Tensor | None, true: Tensor | None) -> s
         return "its gradient is not finite"
     # A weight that FSDP gathers along with others is in the graph, even if nothing uses it.
     if (true is None or not true.any()) and received is not None and received.any():
-        return _UNSEEN
+        return UNSEEN
     return None
 
 
@@ -312,7 +111,7 @@ def _fit(sums: _Sums, dtype: torch.dtype, typical: float) -> Fit:
         size=math.sqrt(sums.true),
         ratio=ratio,
         residual=math.sqrt(max(0.0, sums.received - ratio * sums.along)),
-        tolerance=_MARGIN * rounding,
+        tolerance=MARGIN * rounding,
         twins=min(sums.twins),
         factor=1.0 if edits.is_rewritten else edits.factor,
         scaled_at=edits.scaled_at,
@@ -321,12 +120,12 @@ def _fit(sums: _Sums, dtype: torch.dtype, typical: float) -> Fit:
     )
 
 
-def _clips(tape: StepTape) -> Mapping[str, float]:
+def clip_factors(tape: StepTape) -> Mapping[str, float]:
     stepped = ((name, held) for name, held in tape.parameters.items() if held.received is not None)
     return {name: held.edits.clip for name, held in stepped if 0 not in held.region.size}
 
 
-def _norms(replicas: Replicas) -> tuple[float, float]:
+def whole_norms(replicas: Replicas) -> tuple[float, float]:
     """The Euclidean and the maximum norm of what the optimizers got, with replicas counted once."""
     gradients = (replicas.held(members[0]).received for members in replicas.sets)
     present = [gradient for gradient in gradients if gradient is not None]

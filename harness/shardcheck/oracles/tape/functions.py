@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.nn.modules._functions import BackwardHookFunction
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from shardcheck.oracles.tape.flow import is_custom
 from shardcheck.oracles.tape.graph import Backward, Custom, Leaf, Value
 from shardcheck.oracles.tape.memory import storage_id
-from shardcheck.oracles.tape.mode import TapeMode, is_custom, use_mode
-from shardcheck.oracles.tape.operators import tensors_of
+from shardcheck.oracles.tape.mode import TapeMode, use_mode
+from shardcheck.oracles.tape.operators import is_wrapper, tensors_of
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching import Function, caller, override, patch, patched
@@ -29,10 +29,13 @@ _ATTRIBUTE = "_shardcheck_call"
 
 
 class Taping(Protocol):
-    mode: TapeMode | None
-    """None outside the taped steps."""
-    collectives: int
-    """How many this rank has called."""
+    @property
+    def mode(self) -> TapeMode | None:
+        """None outside the taped steps."""
+
+    @property
+    def collectives(self) -> int:
+        """How many this rank has called."""
 
 
 class _Call(NamedTuple):
@@ -48,9 +51,9 @@ def watch_custom_gradients(taping: Taping) -> None:
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         original: Any = super(_SingleLevelFunction, cls).apply
         mode = taping.mode
-        if mode is None or mode.lost or not mode.is_installed:
+        if mode is None or mode.recording.lost or not mode.is_installed:
             return original(*args, **kwargs)
-        with mode.given(tensors_of(args)):
+        with mode.flow.given(tensors_of(args)):
             return _forward(mode, cls, args, functools.partial(original, *args, **kwargs))
 
     # `Function.apply` calls this, also where a program has bound `Foo.apply` to a name earlier.
@@ -70,23 +73,23 @@ def watch_custom_gradients(taping: Taping) -> None:
 
 def _forward(mode: TapeMode, cls: type, args: Sequence[Any], run: Callable[[], Any]) -> Any:
     if cls is BackwardHookFunction:
-        mode.note_caveat("a module has a backward hook")
+        mode.recording.note_caveat("a module has a backward hook")
     arguments = _requiring_gradients(args)
     is_taped = is_custom(cls) and torch.is_grad_enabled() and _are_plain(args)
     inputs: list[Value] = []
-    with mode.bookkeeping():
+    with mode.recording.bookkeeping():
         inputs += (mode.recording.read(args[at]) for at in arguments if is_taped)
     exchanges = mode.exchanges
-    mode.functions.append(cls)
+    mode.flow.functions.append(cls)
     try:
         result = run()
     finally:
-        mode.functions.pop()
+        mode.flow.functions.pop()
     returned = result if isinstance(result, tuple) else (result,)
     results = _requiring_gradients(returned)
     if not (inputs and results and _are_plain(returned) and mode.exchanges == exchanges):
         return result
-    with mode.bookkeeping():
+    with mode.recording.bookkeeping():
         outputs = [returned[at] for at in results]
         node = Custom(inputs=[*inputs, *map(mode.recording.read, outputs)])
         given = {storage_id(args[at]): args[at] for at in arguments}
@@ -102,12 +105,11 @@ def _forward(mode: TapeMode, cls: type, args: Sequence[Any], run: Callable[[], A
 
 def _backward(outer: TapeMode, call: _Call, gradients: Sequence[Any], run: Function) -> Any:
     recording = Recording(outer.recording.limit - outer.recording.nbytes)
-    mode = TapeMode(recording, call_key=lambda: None)
-    mode.is_backward = True
+    mode = TapeMode(recording, call_key=lambda: None, is_backward=True)
     # A gradient may be expanded from one number, or be the same tensor as another.
     gradients = [None if each is None else each.clone() for each in gradients]
     given: list[Leaf | None] = []
-    with mode.bookkeeping():
+    with mode.recording.bookkeeping():
         for at in call.results:
             given.append(None if gradients[at] is None else recording.leaf(gradients[at]))
     use_mode(mode)
@@ -116,14 +118,16 @@ def _backward(outer: TapeMode, call: _Call, gradients: Sequence[Any], run: Funct
     finally:
         use_mode(None)
     returned = dict(enumerate(result if isinstance(result, tuple) else (result,)))
-    with mode.bookkeeping():
+    with mode.recording.bookkeeping():
         wanted = [returned.get(at) for at in call.arguments]
         values = [None if each is None else recording.read(each) for each in wanted]
-        if not (mode.exchanges or mode.lost):
+        if not (mode.exchanges or mode.recording.lost):
             call.node.backward = Backward(recording.nodes, given, values)
             outer.recording.nbytes += recording.nbytes
-    if mode.lost:
-        outer.note_caveat(f"a custom backward could not be taped, as {mode.lost}")
+    if mode.recording.lost:
+        outer.recording.note_caveat(
+            f"a custom backward could not be taped, as {mode.recording.lost}"
+        )
     return result
 
 
@@ -132,7 +136,7 @@ def _requiring_gradients(values: Sequence[Any]) -> list[int]:
 
 
 def _are_plain(values: Sequence[Any]) -> bool:
-    return not any(map(is_traceable_wrapper_subclass, tensors_of(values)))
+    return not any(map(is_wrapper, tensors_of(values)))
 
 
 def _count_no_grad_blocks(taping: Taping) -> None:
@@ -140,9 +144,9 @@ def _count_no_grad_blocks(taping: Taping) -> None:
 
     def counting(change: int) -> Function:
         def wrapper(original: Function, /, *args: Any) -> Any:
-            if (mode := taping.mode) and mode.is_in_checkpoint and mode.is_installed:
+            if (mode := taping.mode) and mode.flow.is_in_checkpoint and mode.is_installed:
                 is_torchs = module_of(caller(sys._getframe())) == "torch.utils.checkpoint"
-                mode.no_grad_depth += 0 if is_torchs else change
+                mode.flow.no_grad_depth += 0 if is_torchs else change
             return original(*args)
 
         return wrapper
@@ -165,7 +169,7 @@ def _watch_hooks(taping: Taping) -> None:
             is_local = taping.mode and taping.collectives == collectives
             if is_local and after is not None and not before.equal(local_part(after).to_dense()):
                 name = getattr(hook, "__name__", type(hook).__name__)
-                taping.mode.note_caveat(f"the hook `{name}` changes a gradient")
+                taping.mode.recording.note_caveat(f"the hook `{name}` changes a gradient")
             return result
 
         return call

@@ -18,6 +18,10 @@ class CannotFollow(Exception):
     """The tape has no meaning for something that the program did. The message says what."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200]
+
+
 class Geometry(NamedTuple):
     """How a tensor lies in memory, from its first element on."""
 
@@ -82,7 +86,6 @@ Value = View | Tensor
 class Node:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Geometry] = field(default_factory=list)
-    location: Location | None = None
 
 
 @dataclass(eq=False)
@@ -138,6 +141,7 @@ class Exchange(Node):
     """FSDP is gathering weights. Any other exchange makes ranks work on one model together."""
     function: str | None
     """The user's `autograd.Function` in whose forward it was called."""
+    location: Location | None
 
 
 @dataclass(eq=False)
@@ -220,7 +224,7 @@ class OptimizerCall:
     """The FQNs of each parameter group."""
     has_state: bool
     is_plain: bool = True
-    """It called no collective by itself, and drew no random numbers."""
+    """It got the gradients that were noted, called no collective and drew no random numbers."""
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import io
 import sys
 import types
-from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -86,8 +85,10 @@ def is_plain_fsdp(inventory: Inventory) -> bool:
     return spans == {dist.get_world_size()}
 
 
-def describe_optimizer(optimizer: Optimizer, names: Mapping[Tensor, list[str]]) -> OptimizerCall:
-    """`names` has the FQNs that each tensor stands for. A flat parameter has several."""
+def describe_optimizer(optimizer: Optimizer, inventory: Inventory) -> OptimizerCall:
+    names: dict[Tensor, list[str]] = {}  # A flat parameter has several FQNs.
+    for name, parameter in inventory.held_by(optimizer).items():
+        names.setdefault(parameter.handle, []).append(name)
     groups = []
     for group in optimizer.param_groups:
         settings = {key: _plain(value) for key, value in group.items() if key != "params"}

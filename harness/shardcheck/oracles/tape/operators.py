@@ -1,10 +1,12 @@
-"""What the schema of an operator says about its arguments."""
+"""Questions about an operator's arguments, and about the tensors among them."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -47,3 +49,25 @@ def out_arguments(op: Any) -> frozenset[str]:
 
 def has_gradient(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_strided(*tensors: Tensor) -> bool:
+    return all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that holds plain tensors, as a DTensor does."""
+    return type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor)
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """The plain tensors that a wrapper holds, or else the tensor itself."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    attributes = tensors_of([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+    return [plain for each in attributes for plain in inner_tensors(each)]
+
+
+def generator_of(tensor: Tensor) -> torch.Generator:
+    index = tensor.device.index if tensor.is_cuda else None
+    return torch.default_generator if index is None else torch.cuda.default_generators[index]

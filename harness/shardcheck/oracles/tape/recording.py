@@ -1,7 +1,8 @@
 """Builds one rank's graph, from the reads and writes of tensors that `mode.py` reports."""
 
+import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,8 +18,10 @@ from shardcheck.oracles.tape.graph import (
     Scatter,
     Value,
     View,
+    first_line,
 )
 from shardcheck.oracles.tape.memory import Memory, Run, extent
+from shardcheck.patching.user_code import current_user_line
 
 # A constant of this many bytes is stored once, however often it is read. Frozen weights are such.
 _LARGE = 1 << 16
@@ -43,10 +46,30 @@ class Recording:
         self.nbytes = 0
         """What the replay will need for this rank's values and constants."""
         self.limit = limit
+        self.lost: str | None = None
+        """Why the tape has had to give up."""
+        self.caveat: str | None = None
         self._memory = Memory[Source]()
         # Tensors that share their storage with others, and not their history. The key is `_cdata`.
         self._aliases: dict[int, tuple[Tensor, Memory[Source]]] = {}
         self._constants: dict[object, Tensor] = {}
+
+    @contextlib.contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        """Tensors come in more kinds than the tape knows. None of them may crash the program."""
+        try:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                yield
+        except CannotFollow as error:
+            self.lost = self.lost or str(error)
+        except RuntimeError as error:
+            self.lost = self.lost or f"a tensor cannot be read ({first_line(error)})"
+
+    def note_caveat(self, what: str) -> None:
+        """See `StepTape.caveat`."""
+        if self.caveat is None:
+            line = current_user_line()
+            self.caveat = f"{what}, at {line}" if line else what
 
     def sources(self, tensor: Tensor) -> list[Run[Source]]:
         """Empty if the tensor depends on no parameter."""

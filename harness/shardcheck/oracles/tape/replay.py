@@ -26,8 +26,9 @@ from shardcheck.oracles.tape.graph import (
     Scatter,
     Value,
     View,
+    first_line,
 )
-from shardcheck.oracles.tape.operators import by_name, tensors_of, written_by
+from shardcheck.oracles.tape.operators import by_name, generator_of, tensors_of, written_by
 
 _Output = tuple[Node, int]
 
@@ -120,7 +121,7 @@ class Replay:
                 self._values[node] = list(map(_fitted, outputs, node.outputs))
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 what = node.name[0] if isinstance(node, Operator) else "an operator"
-                raise CannotFollow(f"{what} fails in the replay ({_first_line(error)})") from None
+                raise CannotFollow(f"{what} fails in the replay ({first_line(error)})") from None
             if on_node:
                 on_node(node, inputs, self._values[node])
         return list(map(self._read, self._graph.results))
@@ -162,7 +163,7 @@ class Replay:
             inputs = [t.clone() if any(t is each for each in targets) else t for t in inputs]
             args, kwargs = _filled(node.args, inputs), _filled(node.kwargs, inputs)
         if node.random_state is not None:
-            _generator_of(inputs[0]).set_state(node.random_state)
+            generator_of(inputs[0]).set_state(node.random_state)
         outputs = tensors_of(op(*args, **kwargs)) or written_by(op, args, kwargs)
         if node.name[0].startswith("_scaled_dot_product") and len(self._cuts.get((node, 1), ())):
             outputs[1] = _with_derivative(outputs[1], by_name(op, args, kwargs))
@@ -215,10 +216,6 @@ class Replay:
             self._chunks.pop(node, None)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200]
-
-
 def _filled(value: Any, inputs: Sequence[Tensor]) -> Any:
     if isinstance(value, Input):
         return inputs[value.position]
@@ -226,12 +223,7 @@ def _filled(value: Any, inputs: Sequence[Tensor]) -> Any:
         return [_filled(item, inputs) for item in value]
     if isinstance(value, dict):
         return {key: _filled(item, inputs) for key, item in value.items()}
-    return value.clone_state() if isinstance(value, torch.Generator) else value
-
-
-def _generator_of(tensor: Tensor) -> torch.Generator:
-    index = tensor.device.index if tensor.is_cuda else None
-    return torch.default_generator if index is None else torch.cuda.default_generators[index]
+    return value.clone_state() if isinstance(value, torch._C.Generator) else value
 
 
 def _fitted(tensor: Tensor, geometry: Geometry) -> Tensor:

@@ -44,7 +44,9 @@ class WholeOptimizers:
                 found = dict(self._differences(rank, call, tapes))
                 wrong = {name: each for name, each in found.items() if not each.is_noise}
                 if wrong and not call.is_plain:
-                    raise CannotFollow(f"{call.name} communicates, or draws random numbers")
+                    raise CannotFollow(
+                        f"{call.name} communicates, draws random numbers or is wrapped"
+                    )
                 compared.update(found)
                 differences = found | differences | wrong
         return Comparison("update", step, len(compared), differences)
