@@ -38,6 +38,11 @@ class TwinSkipped:
 
 
 @dataclass(frozen=True)
+class LoneLayer:
+    """The program called a sharded layer outside any model, as a chunked loss calls the head."""
+
+
+@dataclass(frozen=True)
 class Deviation:
     """The first activation that differs between a model and its unsharded twin."""
 

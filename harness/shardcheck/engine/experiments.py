@@ -149,7 +149,9 @@ def _resume(scenario: Scenario, resume: Resume, runner: "Runner", evidence: Evid
 
 def _twin(runner: "Runner", evidence: Evidence) -> Evidence:
     """Does a tensor-parallel model compute the function of the unsharded one?"""
-    if not (evidence.fsdp.first(TensorParallel) and evidence.fsdp.steps):
+    fsdp = evidence.fsdp
+    has_shards = any("TP" in each.kinds for each in fsdp.each(Parallelism))
+    if not (fsdp.steps and (has_shards or fsdp.first(TensorParallel))):
         return evidence
     (trace,) = runner.launch("comparing with the unsharded model", TwinRun(runner.check.program))
     return replace(evidence, twin=trace)

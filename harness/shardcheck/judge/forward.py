@@ -3,7 +3,13 @@
 from array import array
 from collections.abc import Iterator
 
-from shardcheck.data.forward import DeclaredReplicated, Deviation, TwinCompared, TwinSkipped
+from shardcheck.data.forward import (
+    DeclaredReplicated,
+    Deviation,
+    LoneLayer,
+    TwinCompared,
+    TwinSkipped,
+)
 from shardcheck.data.trace import Sample, Trace
 from shardcheck.judge.agreement import first_split, largest_gap
 from shardcheck.judge.cause import Symptom
@@ -27,9 +33,11 @@ def why_skipped(twin: Trace) -> str | None:
     if found := culprit(twin):
         ending = describe(twin, *found)[0].partition("\n")[0]
         return f"the run that compares them did not finish ({ending})"
-    if not twin.first(TwinCompared):
-        return "no weight is sharded as a DTensor while the model runs"
-    return None
+    if twin.first(TwinCompared):
+        return None
+    if twin.first(LoneLayer):
+        return "the program calls the sharded layers, not a model around them"
+    return "no weight is sharded as a DTensor while the model runs"
 
 
 def forward_notes(twin: Trace | None) -> Iterator[str]:

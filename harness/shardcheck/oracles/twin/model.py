@@ -15,6 +15,7 @@ from shardcheck.parallel.parameters import join_path, unwrapped
 # The hooks and `forward` wrappers that these modules define are the parallelism itself.
 _PARALLELISERS = (
     "torch.distributed",
+    "torchtitan.protocols",
     "transformers.distributed",
     "transformers.integrations.tensor_parallel",
 )
@@ -78,10 +79,11 @@ def _copy(module: nn.Module, attributes: Mapping[str, Any]) -> nn.Module:
 def _parallelises(function: Any) -> bool:
     function = getattr(function, "func", function)  # That of a `functools.partial`.
     # `functools.wraps` copies `__module__`, but not the globals.
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    return any(
-        each.startswith(_PARALLELISERS) for each in (module, getattr(function, "__module__", ""))
+    modules = (
+        getattr(function, "__globals__", {}).get("__name__"),
+        getattr(function, "__module__", ""),
     )
+    return any(str(each).startswith(_PARALLELISERS) for each in modules)
 
 
 def _put(twin: nn.Module, name: str, tensor: Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardcheck.data.forward import TwinSkipped
+from shardcheck.data.forward import LoneLayer, TwinSkipped
 from shardcheck.errors import reason_of
 from shardcheck.oracles.twin.recording import CannotFollow, Recording
 from shardcheck.oracles.twin.search import compare_with_twin
@@ -61,9 +61,10 @@ class TwinWatch:
 
     def _compare(self, recording: Recording) -> None:
         self.has_compared = True
+        if len(recording.paths) == 1:
+            self._emit(LoneLayer())
+            return
         try:
-            if recording.is_parallel(recording.root) and len(recording.paths) == 1:
-                raise CannotFollow("the program calls the sharded layers, not a model around them")
             with torch.no_grad():
                 if recording.gather():
                     self._emit(compare_with_twin(recording, self.set_up))
