@@ -13,7 +13,7 @@ from shardcheck.judge.endings import culprit
 from shardcheck.patching.user_code import OUR_FOLDER
 from shardcheck.report.model import Report
 
-_LACKS_COMPILER = ("InvalidCxxCompiler", "TritonMissing", "Python.h: No such file")
+_LACKS_COMPILER = ("InvalidCxxCompiler", "CppCompileError", "TritonMissing")
 
 
 def with_compilation(report: Report, trace: Trace, check_eagerly: Callable[[], Report]) -> Report:
@@ -44,7 +44,7 @@ def _excuse(trace: Trace) -> str | None:
     found = culprit(trace)
     error = found[1].error if found else ""
     if any(sign in error for sign in _LACKS_COMPILER):
-        return "The back end needs a compiler that is not installed. Try --compile=aot_eager."
+        return "Inductor cannot build its kernels on this machine. Try --compile=aot_eager."
     # Dynamo's errors end with the frames that it was tracing.
     if OUR_FOLDER in error.partition("from user code:")[2]:
         return "torch.compile cannot trace one of shardcheck's stand-ins. Try fullgraph=False."

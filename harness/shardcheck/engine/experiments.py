@@ -151,7 +151,8 @@ def _twin(runner: "Runner", evidence: Evidence) -> Evidence:
     """Does a tensor-parallel model compute the function of the unsharded one?"""
     fsdp = evidence.fsdp
     has_shards = any("TP" in each.kinds for each in fsdp.each(Parallelism))
-    if not (fsdp.steps and (has_shards or fsdp.first(TensorParallel))):
+    has_shards |= fsdp.first(TensorParallel) is not None
+    if not (fsdp.steps and has_shards):
         return evidence
     (trace,) = runner.launch("comparing with the unsharded model", TwinRun(runner.check.program))
     return replace(evidence, twin=trace)

@@ -1,7 +1,9 @@
 """Lets `torch.compile` really compile in a rank, where it otherwise does nothing."""
 
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -76,7 +78,7 @@ class Compilation(Oracle):
         if name == OWN_BACKEND:
             name = _DEFAULT_BACKEND if own == "inductor" else own
         if name == "inductor":
-            _make_inductor_follow_eager()
+            _set_up_inductor(self._rank.scratch / "inductor")
         # Sent first, so that a back end which raises is known to have been called.
         self._rank.emit(Compiled(name))
         if name == own:
@@ -92,12 +94,17 @@ class Compilation(Oracle):
         return torch._dynamo.lookup_backend(name)
 
 
-def _make_inductor_follow_eager() -> None:
-    """With these, fused kernels round and draw as eager ones do, and no tolerance need grow."""
+def _set_up_inductor(cache: Path) -> None:
     from torch._inductor import config
 
+    # With these, fused kernels round and draw as eager ones do, and no tolerance need grow.
     config.emulate_precision_casts = True
     config.fallback_random = True
+    # The C++ compiler is a child program, and would not see a script's file overlay. Precompiled
+    # headers are kept outside the cache.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.resolve())
+    if hasattr(config, "cpp_cache_precompile_headers"):
+        config.cpp_cache_precompile_headers = False
     config.compile_threads = 1
 
 
