@@ -42,6 +42,8 @@ def with_compilation(report: Report, trace: Trace, check_eagerly: Callable[[], R
 def _excuse(trace: Trace) -> str | None:
     """Why a crash of the compiler is not the program's fault."""
     found = culprit(trace)
+    if found and found[1].kind == "timeout":
+        return "The compiled run did not finish in time. Compiling is slow: raise --timeout."
     error = found[1].error if found else ""
     if any(sign in error for sign in _LACKS_COMPILER):
         return "Inductor cannot build its kernels on this machine. Try --compile=aot_eager."

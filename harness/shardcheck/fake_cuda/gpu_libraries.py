@@ -19,7 +19,7 @@ from torch import Tensor
 from shardcheck.data.libraries import LIBRARIES, Library, library_of
 from shardcheck.errors import NeedsGpu
 from shardcheck.patching import Function, around, override, override_everywhere, when_imported
-from shardcheck.patching.user_code import runs_users_code, stack
+from shardcheck.patching.user_code import module_of, runs_users_code, stack
 
 _note: Callable[[str], None]
 """A scenario's file is imported in the job, and its plain versions are then called in a rank."""
@@ -87,7 +87,9 @@ def _would_stop_the_program() -> bool:
 
     A program that catches the error has a fallback of its own, which is better than ours.
     """
-    if not _is_importing(sys._getframe(2)):
+    importer = sys._getframe(2)
+    # torch's compiler probes for Triton through this module, and catches the error further out.
+    if not _is_importing(importer) or module_of(importer) == "torch.utils._triton":
         return False
     for frame in stack():
         names = frame.f_code.co_names
