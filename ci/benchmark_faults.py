@@ -15,12 +15,15 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from fixtures.correct import SET_UPS
 from fixtures.faults import ENTRIES
+from fixtures.scripts import check
+from fixtures.scripts.catalogue import GRADIENT_FAULTS, SHARD_FAULTS
 from fixtures.sharding import Kit
 from shardcheck import verify
 
 COLUMNS = ("faults", "caught", "cause right", "false alarms on twins", "caught by loss alone")
 LOSS_RTOL = 1e-3
 WORKERS = 2
+SCRIPTS = {"gradient_faults.py": GRADIENT_FAULTS, "shard_faults.py": SHARD_FAULTS}
 
 
 def loss_alone_objects(report):
@@ -44,7 +47,15 @@ def score_fault(index):
     if not (caught and named):
         print(f"Missed {entry.id}\n{report}", file=sys.stderr)
     scores = 1, caught, named, is_alarm(entry.id, twin), loss_alone_objects(report)
-    return entry.cause, dict(zip(COLUMNS, scores, strict=True))
+    return f"`{entry.cause}`", dict(zip(COLUMNS, scores, strict=True))
+
+
+def score_script(script, name, expected):
+    report, twin = (check(script, name, *flags, fsdp_optional=True) for flags in ([], ["--fixed"]))
+    if not (named := expected.is_named(report)):
+        print(f"Missed {name}\n{report}", file=sys.stderr)
+    scores = 1, bool(report.findings), named, is_alarm(name, twin), loss_alone_objects(report)
+    return f"`{script}`", dict(zip(COLUMNS, scores, strict=True))
 
 
 def score_correct(name):
@@ -56,12 +67,18 @@ def main(causes):
     chosen = [index for index, entry in enumerate(ENTRIES) if not causes or entry.cause in causes]
     rows, total = defaultdict(Counter), Counter()
     with ProcessPoolExecutor(WORKERS) as pool:
-        for cause, scores in pool.map(score_fault, chosen):
-            rows[f"`{cause}`"].update(scores)
+        results = [pool.submit(score_fault, index) for index in chosen]
+        for script, faults in {} if causes else SCRIPTS.items():
+            results += [pool.submit(score_script, script, *fault) for fault in faults.items()]
+        for row, scores in (result.result() for result in results):
+            rows[row].update(scores)
             total.update(scores)
         alarms = list(pool.map(score_correct, () if causes else SET_UPS))
     print(f"| cause | {' | '.join(COLUMNS)} |\n|{' --- |' * (len(COLUMNS) + 1)}")
-    for name, row in (*sorted(rows.items()), ("**all**", total)):
+    for name, row in (
+        *sorted(rows.items(), key=lambda row: (".py" in row[0], row[0])),
+        ("**all**", total),
+    ):
         print(f"| {name} | {' | '.join(str(int(row[column])) for column in COLUMNS)} |")
     print(f"\nFalse alarms on {len(alarms)} further correct set-ups: {sum(alarms)}.")
     is_perfect = 0 < total["faults"] == total["caught"] == total["cause right"]

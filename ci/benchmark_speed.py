@@ -1,10 +1,11 @@
 """Times one parity test four ways, and how shardcheck's cost grows. All of it on the CPU.
 
-    ci/venv python ci/benchmark_speed.py [launch] [steps] [size] [memory]
+    ci/venv python ci/benchmark_speed.py [launch] [steps] [size] [memory] [tape]
 
 The test is ci/parity.py: a tiny Llama on 2 ranks, 8 steps with FSDP and 8 without.
 """
 
+import contextlib
 import json
 import os
 import statistics
@@ -23,6 +24,7 @@ import torch
 import torch.distributed as dist
 
 from shardcheck import Scenario, assert_parity
+from shardcheck.record.oracle import Oracle
 
 HERE = Path(__file__).parent
 REPEATS = 3
@@ -176,7 +178,70 @@ def memory():
     table(["rank", "bare, MiB", "recorded, MiB", f"added, of {weights / MIB:.0f} MiB"], rows)
 
 
+def taped(size, is_on):
+    """The report, the seconds, and the largest process before and after the last step."""
+    with tempfile.TemporaryDirectory() as folder:
+        ended = Path(folder, "ended")
+
+        def wrap(model):
+            if not is_on:
+                from shardcheck.oracles.tape.taper import Taper
+
+                Taper.before_forward = Oracle.before_forward
+            return parity.shard(model)
+
+        def step(loop):
+            loop.loss(loop.next_batch()).backward()
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+            if loop.index == 1 and type(next(loop.model.parameters())) is not torch.nn.Parameter:
+                Path(folder, f"rank-{dist.get_rank()}").write_text(str(parity.peak_memory()))
+                ended.touch()
+
+        build = partial(parity.build, size)
+        checked = Scenario(build, wrap, parity.batch, parity.loss, steps=2, step=step)
+        with ReplayMemory(ended) as replay:
+            start = time.perf_counter()
+            report = assert_parity(checked, timeout=3600)
+            elapsed = time.perf_counter() - start
+        rank = max(int(file.read_text()) for file in Path(folder).glob("rank-*"))
+    return report, elapsed, rank, replay.peak
+
+
+class ReplayMemory(JobMemory):
+    """The replay is the only process that starts after the ranks' last step."""
+
+    def __init__(self, ended):
+        super().__init__()
+        self._ended = ended
+
+    def run(self):
+        while not self._ended.exists() and not self._done.wait(0.01):
+            earlier = set(psutil.Process().children(recursive=True))
+        while not self._done.wait(0.02):
+            for process in set(psutil.Process().children(recursive=True)) - earlier:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self.peak = max(self.peak, process.memory_info().rss)
+
+
+def tape():
+    assert_parity(parity.scenario())
+    rows = []
+    for name in ("1M", "10M", "124M"):
+        (bare, bare_time, bare_rank, _), (report, elapsed, rank, replay) = (
+            taped(name, is_on) for is_on in (False, True)
+        )
+        assert (bare.taped_steps, report.checks["true-gradient"]) == (0, "pass")
+        assert report.exact
+        assert report.fsdp_loss == bare.fsdp_loss
+        sizes = (round(each / MIB) for each in (bare_rank, rank, replay))
+        times = f"{bare_time:.1f}", f"{elapsed:.1f}"
+        rows.append((f"{parameters_of(name):,}", report.taped_steps, *times, *sizes))
+    header = ["parameters", "steps taped", "seconds without", "with"]
+    table([*header, "an FSDP rank without, MiB", "with", "the replay, MiB"], rows)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (launch, steps, size, memory)}
+    parts = {part.__name__: part for part in (launch, steps, size, memory, tape)}
     for name in sys.argv[1:] or parts:
         parts[name]()

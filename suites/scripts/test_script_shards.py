@@ -3,28 +3,11 @@
 import pytest
 
 from fixtures.scripts import check, set_ups
+from fixtures.scripts.catalogue import SHARD_FAULTS
 
 slow = pytest.mark.slow
 
 FAULTS = set_ups("shard_faults.py", {"loads_into_a_copy", "wrong_update_in_a_warm_up"})
-# The cause of each fault, or else the check that reports it.
-FINDINGS = {
-    "averages_flat_shards": "shards-added",
-    "averages_shards": "shards-added",
-    "buffer_drawn_on_each_rank": "replica-init",
-    "buffer_from_a_shard": "sharded-init",
-    "clips_each_shard": "gradients-match",
-    "counts_replicas": "replicas-counted",
-    "gathered_norms_added_up": "updates-match",
-    "initialises_by_a_shards_shape": "sharded-init",
-    "loads_into_a_copy": "sharded-init",
-    "loads_on_rank_zero_only": "partial-load",
-    "loads_the_first_rows_everywhere": "sharded-init",
-    "norm_of_a_shard": "updates-match",
-    "schedules_on_rank_zero": "uneven-rates",
-    "squares_averaged": "updates-match",
-    "wrong_update_in_a_warm_up": "updates-match",
-}
 # The check that is skipped, the verdict, and words of the reason.
 GAPS = {
     "adds_noise_to_gradients": ("gradients-match", "pass", "random numbers go into it at"),
@@ -44,8 +27,7 @@ HABITS = set_ups("shard_habits.py", {"adds_noise_to_gradients", "sums_asynchrono
 def test_a_fault_in_the_treatment_of_shards_is_caught(fault):
     report = check("shard_faults.py", fault)
 
-    assert [each.cause or each.check for each in report.findings] == [FINDINGS[fault]], str(report)
-    assert report.verdict == ("pass" if fault == "counts_replicas" else "fail")
+    assert SHARD_FAULTS[fault].is_named(report), str(report)
 
 
 @slow

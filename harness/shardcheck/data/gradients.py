@@ -167,6 +167,18 @@ class Replayed:
         return max((candidates[key] for key, _ in votes.most_common(8)), key=rank, default=means[0])
 
     @cached_property
+    def factor(self) -> float | None:
+        """How much the main term's tokens weigh together in the gradient. None for a true mean."""
+        weights = [abs(self.scale) * weight for weight in self.term_weights]
+        if not weights or any(self.is_close(each, 1) for each in (*weights, sum(weights))):
+            return None
+        return weights[0] or None
+
+    def is_close(self, value: float, wanted: float) -> bool:
+        """For ratios and norms that were measured in this step."""
+        return math.isclose(value, wanted, rel_tol=max(1e-3, 4 * self.noise))
+
+    @cached_property
     def rescaled(self) -> list[str]:
         """Right, but for a factor that the program itself gave these gradients and not the rest."""
         usual = next((fit.factor for fit in self.fits.values() if fit.matches(self.scale)), 1.0)

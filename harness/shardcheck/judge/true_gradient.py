@@ -1,6 +1,5 @@
 """The checks that rest on the tape, and what its rules read from it. See [Note: The tape]."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -50,27 +49,26 @@ def true_gradient(evidence: Evidence) -> Iterator[Symptom] | None:
     if (replayed := first_wrong(evidence)) is None:
         return None if why_skipped(evidence) else iter(())
     name = replayed.wrong[0]
-    fit = replayed.fits[name]
-    how = (
-        f"is off by {replayed.error(name):.0%}"
-        if replayed.error(name) >= 0.01
-        else (f"is off by {replayed.error(name):.1e} of its norm")
-    )
-    if fit.has_true_direction:
-        how = f"is {fit.ratio / replayed.scale:.4g} times the true one"
-    elif not (fit.ratio or fit.residual):
-        how = "is missing or zero"
     symptom = Symptom(
         "true-gradient",
         f"The gradient of {subject(replayed.wrong)} is not the true one at step {replayed.step}\n"
-        f"That of {name} {how}.{_whereabouts(evidence, replayed)}",
+        f"That of {name} {how_wrong(replayed, name)}.{_whereabouts(evidence, replayed)}",
         "look at the collectives and any custom backward between these parameters and the loss.",
         parameters=tuple(replayed.wrong),
         step=replayed.step,
         is_consequence=has_diverged(evidence, replayed.step),
-        location=fit.reduced_at,
+        location=replayed.fits[name].reduced_at,
     )
     return iter([symptom])
+
+
+def how_wrong(replayed: Replayed, name: str) -> str:
+    fit, error = replayed.fits[name], replayed.error(name)
+    if fit.has_true_direction:
+        return f"is {fit.ratio / replayed.scale:.4g} times the true one"
+    if not (fit.ratio or fit.residual):
+        return "is missing or zero"
+    return f"is off by {error:.0%}" if error >= 0.01 else f"is off by {error:.1e} of its norm"
 
 
 def _whereabouts(evidence: Evidence, replayed: Replayed) -> str:
@@ -103,37 +101,26 @@ class Factor(NamedTuple):
 def overall_factor(evidence: Evidence) -> Factor | None:
     """A factor that is the number of ranks or of micro-batches. Any other may be a loss weight."""
     steps = [each for each in evidence.replayed if each.terms]
-    values = [factor_of(each) for each in steps]
-    if not steps or any(each.wrong or each.unjudged for each in steps) or None in values:
+    if not steps or any(each.wrong or each.unjudged for each in steps):
         return None
-    first, value = steps[0], values[0]
-    assert value is not None
-    count = round(max(value, 1 / value))
-    exact = count if value > 1 else 1 / count
-    if count == 1 or not all(is_close(each or 0, exact, first) for each in values):
+    first = steps[0]
+    if first.factor is None or (whole := round(max(first.factor, 1 / first.factor))) == 1:
         return None
-    world_size, passes = evidence.fsdp.world_size, first.micro_batches
-    is_both = passes > 1 and count % passes == 0 and count > passes
-    may_be_ranks = world_size % (count // passes if is_both and count > world_size else count) == 0
-    alone = evidence.on_one_rank and factor_of(evidence.on_one_rank)
-    if alone and is_close(alone, exact, first):
-        may_be_ranks = False
-    is_micro_batches = count == passes and not (evidence.on_one_rank and may_be_ranks)
-    if not (may_be_ranks or is_micro_batches):
+    value = whole if first.factor > 1 else 1 / whole
+
+    def has_it(replayed: Replayed) -> bool:
+        return replayed.is_close(replayed.factor or 1, value)
+
+    if not all(map(has_it, steps)):
         return None
-    return Factor(exact, count, may_be_ranks, is_micro_batches)
-
-
-def factor_of(replayed: Replayed) -> float | None:
-    """How much the tokens of the main term of the loss weigh together. None if it is a mean."""
-    weights = [abs(replayed.scale) * weight for weight in replayed.term_weights]
-    if not weights or any(is_close(each, 1, replayed) for each in (*weights, sum(weights))):
+    ranks, passes, alone = evidence.fsdp.world_size, first.micro_batches, evidence.on_one_rank
+    may_be_ranks = ranks % whole == 0 and not (alone and has_it(alone))
+    may_be_micro_batches = whole == passes and not (alone and may_be_ranks)
+    if passes > 1 and whole == ranks * passes:
+        may_be_ranks = may_be_micro_batches = True
+    if not (may_be_ranks or may_be_micro_batches):
         return None
-    return weights[0] or None
-
-
-def is_close(value: float, wanted: float, replayed: Replayed) -> bool:
-    return math.isclose(value, wanted, rel_tol=max(1e-3, 4 * replayed.noise))
+    return Factor(value, whole, may_be_ranks, may_be_micro_batches)
 
 
 def why_updates_skipped(evidence: Evidence) -> str | None:

@@ -11,6 +11,8 @@ from shardcheck.data.quantities import counted, format_bytes, format_count
 from shardcheck.report.model import Report, Verdict
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+# A pass says which of these checks it had to do without.
+_WITNESSES = ["true-gradient", "updates-match", "forward-matches"]
 
 # Control characters, those that reorder text, and the surrogates of an undecodable file name.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -43,12 +45,16 @@ def good_news(report: Report) -> str:
     faults = (each for each in report.findings if report.strict or each.severity == "error")
     if report.doubts or any(each.check != "baseline" for each in faults):
         return ""
-    if report.taped_steps and not report.reference_loss:
-        which = "its" if report.taped_steps == report.steps else "the first"
-        return f"The model gets the true gradient in {which} {counted(report.taped_steps, 'step')}"
-    if not report.reference_loss:
+    if report.reference_loss:
+        how = "bit for bit" if report.exact else "within rounding"
+        news, wanted = f"FSDP trains like plain PyTorch, {how}", ["gradients-match", *_WITNESSES]
+    elif report.taped_steps:
+        steps = f"{report.taped_steps} of {counted(report.steps, 'step')}"
+        news, wanted = f"The model gets the true gradient in {steps}", _WITNESSES
+    else:
         return "No check failed; training was not compared" if report.ok else ""
-    return f"FSDP trains like plain PyTorch, {'bit for bit' if report.exact else 'within rounding'}"
+    skipped = [name for name in wanted if report.checks.get(name) == "skipped"]
+    return f"{news}. Not checked: {', '.join(skipped)}" if skipped else news
 
 
 def of_findings(findings: Iterable[Finding]) -> str:

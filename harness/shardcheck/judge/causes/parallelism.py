@@ -7,7 +7,7 @@ from shardcheck.data.gradients import Passage, Replayed
 from shardcheck.judge.cause import GRADIENTS, TRAINING, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed, subject
-from shardcheck.judge.true_gradient import first_wrong, has_diverged, is_close
+from shardcheck.judge.true_gradient import first_wrong, has_diverged
 
 # What the backward of each collective must do.
 _ADJOINTS = {
@@ -172,15 +172,10 @@ def clips_by_another_norm(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     first = steps[0]
     euclidean, largest = zip(*(each.norms for each in steps), strict=True)
-    is_steady = any(is_close(min(each), max(each), first) for each in (euclidean, largest))
-    counts = (
-        n for n in range(2, evidence.fsdp.world_size + 1) if evidence.fsdp.world_size % n == 0
-    )
-    is_counted_again = (
-        first.noise < 1e-3
-        and not _is_round(euclidean[0])
-        and any(_is_round(euclidean[0] * math.sqrt(count)) for count in counts)
-    )
+    is_steady = any(first.is_close(min(each), max(each)) for each in (euclidean, largest))
+    ranks = evidence.fsdp.world_size
+    multiples = (euclidean[0] * math.sqrt(n) for n in range(2, ranks + 1) if ranks % n == 0)
+    is_counted_again = not _is_round(euclidean[0]) and any(map(_is_round, multiples))
     if is_counted_again or not is_steady:
         location = next(iter(first.fits.values())).scaled_at
         yield Diagnosis(
@@ -197,16 +192,11 @@ def clips_by_another_norm(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def _clips_by_one_factor(replayed: Replayed) -> bool:
     factors = [factor for by_name in replayed.clips for factor in by_name.values()]
-    has_twins = any(
-        fit.twins > 1 and not math.isclose(fit.ratio, replayed.scale, rel_tol=0.1)
-        for fit in replayed.fits.values()
-    )
-    return (
-        bool(factors)
-        and max(factors) < 1
-        and is_close(min(factors), max(factors), replayed)
-        and not has_twins
-    )
+    if not (factors and max(factors) < 1 and replayed.is_close(min(factors), max(factors))):
+        return False
+    # Shards that were drawn from one seed look like replicas, so their true norm is not known.
+    twins = (fit for fit in replayed.fits.values() if fit.twins > 1)
+    return all(math.isclose(fit.ratio, replayed.scale, rel_tol=0.1) for fit in twins)
 
 
 def _is_round(value: float) -> bool:

@@ -11,7 +11,7 @@ from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
 from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed, subject
-from shardcheck.judge.true_gradient import first_wrong, has_diverged, is_close, overall_factor
+from shardcheck.judge.true_gradient import first_wrong, has_diverged, overall_factor
 
 # From this ratio on, the weights of two tokens are worth a warning.
 _UNEVEN = 1.1
@@ -33,7 +33,7 @@ def wrong_factors(evidence: Evidence) -> Iterator[Diagnosis]:
     location = fit.reduced_at or fit.scaled_at or next(iter(term.callers), None)
     if fit.reduced_at:
         source = f"They pass through a collective{at(location)} after backward."
-    elif is_close(replayed.scale, 1, replayed):
+    elif replayed.is_close(replayed.scale, 1):
         source = f"The factor is in the loss{at(location)} itself."
     else:
         source = f"They are {replayed.scale:.4g} times the gradient of the loss that was computed."

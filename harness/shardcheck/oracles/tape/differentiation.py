@@ -55,14 +55,18 @@ def replay_step(step: int, tapes: Sequence[StepTape]) -> Replayed:
         except CannotFollow as problem:
             problems.append(problem)
             continue
-        if not (tried[-1].wrong or tried[-1].unjudged):
+        if not any(_misfit(tried[-1])):
             break
     if not tried:
         raise problems[0]
-    best = min(tried, key=lambda each: len(each.wrong) + len(each.unjudged))
+    best = min(tried, key=_misfit)
     if problems and best.wrong:
         return replace(best, caveat=best.caveat or str(problems[0]))
     return best
+
+
+def _misfit(replayed: Replayed) -> tuple[int, bool]:
+    return len(replayed.wrong) + len(replayed.unjudged), replayed.factor is not None
 
 
 def _readings(graph: Graph) -> list[Reading]:
