@@ -112,7 +112,9 @@ def _loss_curve(evidence: Evidence) -> Iterator[Symptom] | None:
 
 def _unreported_traceback(evidence: Evidence, findings: Sequence[Finding]) -> str:
     """That of a crash for which there is no finding, in the FSDP run or else in the reference."""
-    found = endings.culprit(evidence.fsdp) or endings.culprit(evidence.reference)
+    found = endings.culprit(evidence.fsdp)
+    if not evidence.unmirrored:  # A reference that is no witness may well crash.
+        found = found or endings.culprit(evidence.reference)
     traceback = found[1].traceback if found else ""
     return "" if traceback in {finding.traceback for finding in findings} else traceback
 
