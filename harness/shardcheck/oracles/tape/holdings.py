@@ -1,5 +1,6 @@
 """Describes the parameters and the optimizers of one rank, for its tape."""
 
+import functools
 import io
 import sys
 import types
@@ -8,6 +9,7 @@ from typing import Any
 import cloudpickle
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
@@ -28,7 +30,7 @@ def describe_parameters(inventory: Inventory, names: list[str]) -> dict[str, Hel
         parameter, unit = inventory.parameters[name], inventory.owners.get(name)
         ranks = groups.get(parameter.handle)
         if isinstance(parameter.handle, DTensor):
-            ranks = _ranks_of(parameter.handle)
+            ranks = _ranks_of(parameter.handle.device_mesh)
         elif isinstance(unit, Fsdp1Unit):
             ranks = tuple(dist.get_process_group_ranks(unit.core.process_group))
         values = as_array(comparable(parameter)).ravel()
@@ -46,8 +48,9 @@ def _data_parallel_groups(inventory: Inventory) -> dict[Tensor, tuple[int, ...]]
     return groups
 
 
-def _ranks_of(tensor: DTensor) -> tuple[int, ...]:
-    return tuple(sorted(tensor.device_mesh.mesh.flatten().tolist()))
+@functools.cache
+def _ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    return tuple(sorted(mesh.mesh.flatten().tolist()))
 
 
 def gradient_parts(parameter: LocalParameter) -> tuple[Region, tuple[int, ...]] | None:
@@ -75,7 +78,7 @@ def tensor_mesh(inventory: Inventory) -> frozenset[int]:
     for name, parameter in inventory.parameters.items():
         span = spans[inventory.owners[name]] if name in inventory.owners else 1
         if isinstance(parameter.handle, DTensor) and parameter.handle.device_mesh.size() > span:
-            ranks.update(_ranks_of(parameter.handle))
+            ranks.update(_ranks_of(parameter.handle.device_mesh))
     return frozenset(ranks)
 
 
