@@ -20,7 +20,6 @@ stop policy ends the rank closes in `after_update`, if no other update can belon
 """
 
 import contextlib
-import enum
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -46,6 +45,7 @@ from shardcheck.record.inventory import Inventory
 from shardcheck.record.models import Models, outermost
 from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
 from shardcheck.record.probes.probe import Probe
+from shardcheck.record.state import State
 from shardcheck.record.step import Snapshot, StepRecord, gradient_norms
 from shardcheck.record.stopping import StopPolicy
 from shardcheck.record.transfers import TransferWatcher
@@ -55,30 +55,6 @@ Handler = TypeVar("Handler", bound=Callable[..., None])
 
 # Collectives are reported up to this step, since the first step has extra ones for lazy set-up.
 _STEADY_STEP = 2
-
-
-class State(enum.Enum):
-    """What the training loop is doing, like FSDP's own `TrainingState`."""
-
-    IDLE = enum.auto()
-    FORWARD = enum.auto()
-    EVALUATION = enum.auto()
-    """A forward without gradients."""
-    EVALUATED = enum.auto()
-    """Idle after a forward without gradients. Collectives still do not count as the step's."""
-    TRACING = enum.auto()
-    """A pass on meta tensors, as to count FLOPs, or on dummies. It is no part of training."""
-    BACKWARD = enum.auto()
-    GRAD = enum.auto()
-    """A backward that fills no `.grad` of a known model, as that of `torch.autograd.grad`."""
-
-    @property
-    def is_idle(self) -> bool:
-        return self in (State.IDLE, State.EVALUATED)
-
-    @property
-    def is_backward(self) -> bool:
-        return self in (State.BACKWARD, State.GRAD)
 
 
 def _guarded(method: Handler) -> Handler:
@@ -435,8 +411,9 @@ class Recorder:
 
     def _note_transfer(self, event: object) -> None:
         self.rank.emit(event)
-        for oracle in self._oracles if isinstance(event, Transfer) else ():
-            oracle.before_call(cast(Transfer, event))
+        if isinstance(event, Transfer):
+            for oracle in self._oracles:
+                oracle.before_call(event)
 
 
 def _is_sharded_and_trains(module: nn.Module) -> bool:
