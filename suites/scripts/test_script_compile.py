@@ -65,8 +65,15 @@ def test_a_correct_script_passes(name):
 
 @slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
-def test_inductor_draws_the_dropout_masks_of_the_reference():
-    assert_passes_compiled(run("compiles_nothing", compile="inductor"), "inductor")
+@pytest.mark.parametrize("name", ["compiles_nothing", "compiles_nothing_in_bf16"])
+def test_inductor_draws_and_rounds_as_the_reference_does(name):
+    assert_passes_compiled(run(name, compile="inductor"), "inductor")
+
+
+@slow
+@pytest.mark.parametrize(("excess", "verdict"), [("6e-5", "inconclusive"), ("1e-2", "fail")])
+def test_a_difference_near_rounding_is_no_proven_fault_of_inductor(excess, verdict):
+    assert run("scales_when_compiled", excess).verdict == verdict
 
 
 def test_a_scenario_that_compiles_nothing_has_its_units_compiled():

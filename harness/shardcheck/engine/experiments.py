@@ -92,7 +92,7 @@ class Check:
         report = judge(evidence, runner.blank_report)
         if self.options.compile:
             eager = replace(self, options=replace(self.options, compile=None))
-            report = with_compilation(report, evidence.fsdp, partial(eager.run, placement))
+            report = with_compilation(report, evidence, partial(eager.run, placement))
         if not evidence.layout.parameters:
             return report
         sent = evidence.fsdp.of_rank(0, StepCollectives)

@@ -76,7 +76,8 @@ class Compilation(Oracle):
         own = wrapper.compiler_name
         name = self._backend
         if name == OWN_BACKEND:
-            name = _DEFAULT_BACKEND if own == "inductor" else own
+            is_inductor = isinstance(wrapper, torch._TorchCompileInductorWrapper)
+            name = _DEFAULT_BACKEND if is_inductor else own
         if name == "inductor":
             _set_up_inductor(self._rank.scratch / "inductor")
         # Sent first, so that a back end which raises is known to have been called.
