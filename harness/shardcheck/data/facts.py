@@ -277,6 +277,15 @@ class Shrunk:
 
 
 @dataclass(frozen=True)
+class FirstSamples:
+    """The indices of the first batch that a rank's first `DataLoader` gave."""
+
+    dataset_size: int
+    digest: int
+    location: Location | None
+
+
+@dataclass(frozen=True)
 class Clipped:
     """Gradients were clipped by `torch.nn.utils`, which under FSDP1 sees only the local shards."""
 

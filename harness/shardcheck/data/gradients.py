@@ -72,6 +72,7 @@ class Term:
 
     callers: tuple[Location, ...]
     """The user's lines that computed it, the innermost first."""
+    operator: str
     rank: int
     tokens: int
     weight: float
@@ -117,8 +118,12 @@ class Replayed:
     """Something that the tape may have misread, so that a difference proves nothing."""
     terms: Sequence[Term] = ()
     micro_batches: int = 1
-    ranks_in_a_model: int = 1
-    """How many ranks exchange activations with each other."""
+    models: Sequence[Sequence[int]] = ((0,),)
+    """The sets of ranks that exchange activations, and so work on one copy of the model."""
+    only_sums: bool = False
+    """They do so by all-reduce alone, so each rank's tokens must be those of the others."""
+    averaged_experts: Sequence[str] = ()
+    """Experts that are replicas of the other experts to which an all-to-all sends tokens."""
     replicas: Sequence[Sequence[Holder]] = ()
     """The sets of tensors that are one parameter, or one shard of it."""
     unsynchronised: Sequence[tuple[Holder, Holder]] = ()
@@ -126,14 +131,18 @@ class Replayed:
     lookalikes: Sequence[Lookalikes] = ()
     clips: Sequence[Mapping[str, float]] = ()
     """For each rank, the factor by which each gradient was clipped."""
-    norms: tuple[float, float] = (0.0, 0.0)
-    """The Euclidean and the maximum norm of the whole gradient after clipping."""
+    norms: tuple[float, ...] = (0.0,)
+    """Of the whole gradient after clipping: the Euclidean norm, and then the other usual ones."""
     noise: float = 0.0
     """The relative error of one kernel, in the coarsest dtype of the step."""
     is_rewritten: bool = False
     """The program changed some gradients on purpose, so those of backward were fitted."""
     passages: Sequence[Passage] = ()
     """Listed only if there is something to explain."""
+
+    @property
+    def ranks_in_a_model(self) -> int:
+        return len(self.models[0])
 
     @cached_property
     def term_weights(self) -> list[float]:
@@ -150,6 +159,7 @@ class Replayed:
         A loss scaler, a summed loss and a pipeline's division all give a right run another than 1.
         """
         clear = [fit for fit in self.fits.values() if fit.has_true_direction]
+        clear = [fit for fit in clear if fit.ratio * fit.factor > 0]  # Not if the sign is wrong.
         clear.sort(key=lambda fit: fit.tolerance / fit.size)
         # Of the ratios that are about equal, the one that was measured best.
         candidates: dict[str, float] = {}
@@ -169,10 +179,8 @@ class Replayed:
     @cached_property
     def factor(self) -> float | None:
         """How much the main term's tokens weigh together in the gradient. None for a true mean."""
-        weights = [abs(self.scale) * weight for weight in self.term_weights]
-        if not weights or any(self.is_close(each, 1) for each in (*weights, sum(weights))):
-            return None
-        return weights[0] or None
+        factor = abs(self.scale) * self.term_weights[0] if self.term_weights else 0
+        return None if not factor or self.is_close(factor, 1) else factor
 
     def is_close(self, value: float, wanted: float) -> bool:
         """For ratios and norms that were measured in this step."""

@@ -147,17 +147,16 @@ class Evidence:
     @cached_property
     def unmirrored(self) -> Unmirrored | None:
         """Why the reference is no witness, if it is none."""
-        if found := self.leader.first(Unmirrored) or self.reference.first(Unmirrored):
+        found = self.leader.first(Unmirrored) or self.reference.first(Unmirrored)
+        if (found and not found.runs_differ) or self.replay is None or not self.layout.parameters:
             return found
-        if self.replay is None or not self.layout.parameters:
-            return None
         if not self.layout.units:
             return Unmirrored("FSDP is not on")
         spans = {unit.settings.shards * unit.settings.replicas for unit in self.layout.units}
         is_plain = spans == {self.leader.world_size} and all(map(self.unit_of, self.trainable))
         if self.is_model_parallel and not is_plain:
             return Unmirrored("the ranks hold different parts of the model")
-        return None
+        return found
 
     @cached_property
     def replayed(self) -> list[Replayed]:

@@ -96,14 +96,23 @@ class Factor(NamedTuple):
     """The whole number that it is, or whose inverse it is."""
     may_be_ranks: bool
     may_be_micro_batches: bool
+    needs_one_rank: bool
+    """The loss reads as a sum of weighted means, so only a run on one rank can show a mistake."""
 
 
 def overall_factor(evidence: Evidence) -> Factor | None:
-    """A factor that is the number of ranks or of micro-batches. Any other may be a loss weight."""
+    """A factor that is the number of ranks or of micro-batches. Any other may be a loss weight.
+
+    So may one in the loss that equals such a number. A run on one rank tells which it is:
+
+        on 2 ranks          factor   on one rank
+        loss / world_size   1/2      1             the number of ranks
+        0.5 * loss          1/2      1/2           a weight
+    """
     steps = [each for each in evidence.replayed if each.terms]
     if not steps or any(each.wrong or each.unjudged for each in steps):
         return None
-    first = steps[0]
+    first, alone = steps[0], evidence.on_one_rank
     if first.factor is None or (whole := round(max(first.factor, 1 / first.factor))) == 1:
         return None
     value = whole if first.factor > 1 else 1 / whole
@@ -113,19 +122,39 @@ def overall_factor(evidence: Evidence) -> Factor | None:
 
     if not all(map(has_it, steps)):
         return None
-    ranks, passes, alone = evidence.fsdp.world_size, first.micro_batches, evidence.on_one_rank
+    ranks, passes = evidence.fsdp.world_size, first.micro_batches
+    is_in_loss = any(first.is_close(first.scale, each) for each in (1, 1 / passes))
+    if is_in_loss and evidence.is_model_parallel:  # Ranks with one loss count as one.
+        ranks = len({step.loss for step in evidence.fsdp.steps[0] if step.has_scalar_loss})
+    totals = [abs(first.scale) * each for each in (*first.term_weights, sum(first.term_weights))]
+    is_weighted = any(first.is_close(each, 1) for each in totals[0 if is_in_loss else -1 :])
     may_be_ranks = ranks % whole == 0 and not (alone and has_it(alone))
-    may_be_micro_batches = whole == passes and not (alone and may_be_ranks)
-    if passes > 1 and whole == ranks * passes:
+    may_be_micro_batches = whole == passes and not (is_weighted or (alone and may_be_ranks))
+    if passes > 1 < ranks and whole == ranks * passes:
         may_be_ranks = may_be_micro_batches = True
     if not (may_be_ranks or may_be_micro_batches):
         return None
-    return Factor(value, whole, may_be_ranks, may_be_micro_batches)
+    return Factor(value, whole, may_be_ranks, may_be_micro_batches, is_weighted and not alone)
 
 
-def why_updates_skipped(evidence: Evidence) -> str | None:
-    fact = evidence.replay and evidence.replay.first(UpdatesNotReplayed)
-    return f"The updates were not checked: {fact.reason}." if fact else None
+def tape_notes(evidence: Evidence) -> Iterator[str]:
+    if not evidence.unmirrored:
+        if reason := why_skipped(evidence):
+            yield reason
+            factors = {unit.settings.divide_factor for unit in evidence.layout.units}
+            if len(factors) == 1 and (factor := factors.pop()) not in (
+                None,
+                evidence.fsdp.world_size,
+            ):
+                yield f"Every unit divides its gradients by {factor:g}. The loss must fit that."
+    elif evidence.replayed:
+        yield f"There is no reference, as {evidence.unmirrored.reason}."
+        if any(each.is_rewritten for each in evidence.replayed):
+            yield "The program rewrites gradients after backward. They were checked before that."
+        if whole_updates(evidence) is None:
+            fact = evidence.replay and evidence.replay.first(UpdatesNotReplayed)
+            why = fact.reason if fact else "none was replayed that stands out from rounding"
+            yield f"The updates were not checked: {why}."
 
 
 def whole_updates(evidence: Evidence) -> Iterator[Symptom] | None:
@@ -149,4 +178,5 @@ def whole_updates(evidence: Evidence) -> Iterator[Symptom] | None:
             return iter([symptom])
     differences = (each for c in comparisons for each in c.differences.values())
     is_visible = any(each.size > each.tolerance for each in differences)
-    return iter(()) if is_visible and not why_updates_skipped(evidence) else None
+    has_stopped = evidence.replay and evidence.replay.first(UpdatesNotReplayed)
+    return iter(()) if is_visible and not has_stopped else None

@@ -20,12 +20,7 @@ from shardcheck.judge.forward import forward_matches, forward_notes
 from shardcheck.judge.inconclusive import doubts_about
 from shardcheck.judge.joined import one_process
 from shardcheck.judge.resume import resume
-from shardcheck.judge.true_gradient import (
-    true_gradient,
-    whole_updates,
-    why_skipped,
-    why_updates_skipped,
-)
+from shardcheck.judge.true_gradient import tape_notes, true_gradient, whole_updates
 from shardcheck.judge.uncompared import uncompared
 from shardcheck.report.model import Outcome, Report
 
@@ -132,19 +127,8 @@ def _notes(evidence: Evidence) -> Iterator[str]:
         yield f"The loss scaler skipped {skipped} of the steps."
     if evidence.fsdp.finished and 0 < len(evidence.fsdp.steps) < evidence.expected.steps:
         yield f"The program took {len(evidence.fsdp.steps)} of {evidence.expected.steps} steps."
-    skipped_tape = why_skipped(evidence) if evidence.replay and evidence.optimizer_steps else None
-    if evidence.unmirrored and evidence.replayed:
-        yield f"There is no reference, as {evidence.unmirrored.reason}."
-        yield from filter(None, [why_updates_skipped(evidence)])
-    if evidence.unmirrored:
-        if any(each.is_rewritten for each in evidence.replayed):
-            yield "The program rewrites gradients after backward. They were checked before that."
-        return
-    yield from filter(None, [skipped_tape])
-    ranks = evidence.fsdp.topology.data_parallel_size
-    factors = {unit.settings.divide_factor for unit in evidence.layout.units}
-    if len(factors) == 1 and (factor := factors.pop()) not in (None, ranks):
-        yield f"Every unit divides its gradients by {factor:g}, and so does the reference."
+    if evidence.replay and evidence.optimizer_steps:
+        yield from tape_notes(evidence)
 
 
 def _is_exact(evidence: Evidence) -> bool:

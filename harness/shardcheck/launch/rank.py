@@ -241,3 +241,4 @@ def _make_repeatable() -> None:
     # Compiled kernels differ with the graph around them, and hide modules from the recorder.
     # `--compile` undoes this in the FSDP run.
     torch.compiler.set_stance("force_eager")
+    torch._C._set_graph_executor_optimize(False)  # So do TorchScript's, from its third call on.

@@ -15,7 +15,7 @@ def without_reference(**options):
 def with_factor(factor, ranks=2, micro_batches=1, in_loss=False):
     case = Case(ranks=ranks)
     weight = (factor if in_loss else 1) / (10 * ranks)
-    terms = [Term((FAULT_LINE,), rank, 10, weight) for rank in range(ranks)]
+    terms = [Term((FAULT_LINE,), "mean", rank, 10, weight) for rank in range(ranks)]
     fit = {"ratio": 1 if in_loss else factor}
     case.on_the_tape(*NAMES, fit=fit, terms=terms, micro_batches=micro_batches)
     return case

@@ -184,7 +184,6 @@ def shards_added(evidence: Evidence) -> Iterator[Diagnosis]:
     fix="sum over the mesh's shard dimension only, or divide by the number of replicas.",
 )
 def replicas_counted(evidence: Evidence) -> Iterator[Diagnosis]:
-    yield from clips_by_another_norm(evidence)
     if evidence.comparisons and (fact := evidence.reference.first(ReplicasCounted)):
         yield Diagnosis(
             "gradients-match",
@@ -193,6 +192,8 @@ def replicas_counted(evidence: Evidence) -> Iterator[Diagnosis]:
             severity="warning",
             location=fact.location,
         )
+    else:
+        yield from clips_by_another_norm(evidence)
 
 
 @cause(

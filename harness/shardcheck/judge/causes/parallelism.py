@@ -1,13 +1,14 @@
 """Mistakes that the tape shows, in jobs where ranks hold different parts of the model or not."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from shardcheck.data.facts import FirstSamples
 from shardcheck.data.gradients import Passage, Replayed
 from shardcheck.judge.cause import GRADIENTS, TRAINING, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, listed, subject
-from shardcheck.judge.true_gradient import first_wrong, has_diverged
+from shardcheck.judge.true_gradient import first_wrong, has_diverged, how_wrong
 
 # What the backward of each collective must do.
 _ADJOINTS = {
@@ -34,25 +35,30 @@ def lost_gradient(evidence: Evidence) -> Iterator[Diagnosis]:
     if (replayed := first_wrong(evidence)) is None:
         yield from _stopped_gradient(evidence)
         return
-    if has_diverged(evidence, replayed.step) or _summed_replicas(replayed):
+    if (
+        has_diverged(evidence, replayed.step)
+        or _summed_replicas(replayed)
+        or any(unshared_batches(evidence))
+    ):
         return
     clear = {name for name, fit in replayed.fits.items() if fit.size > fit.tolerance}
     wrong = set(replayed.wrong)
-    for passage in replayed.passages:
-        if passage.parameters & clear <= wrong <= passage.parameters:
-            yield Diagnosis(
-                "true-gradient",
-                f"The gradient goes wrong at the {passage.operation}{at(passage.location)}\n"
-                f"{subject(replayed.wrong, 'lies', 'lie')} before it. For {replayed.wrong[0]} the "
-                f"gradient is off by {replayed.error(replayed.wrong[0]):.0%}.",
-                replayed.wrong,
-                explains=TRAINING,
-                fix=_fix_for(evidence, passage, replayed.step),
-                step=replayed.step,
-                location=passage.location,
-            )
-            return
-    yield from _unsummed_input_gradient(evidence, replayed)
+    fitting = [p for p in replayed.passages if p.parameters & clear <= wrong <= p.parameters]
+    if not fitting:
+        yield from _unsummed_input_gradient(evidence, replayed)
+    elif len(fitting) == 1:  # Of several, any one may be at fault.
+        (passage,), name = fitting, replayed.wrong[0]
+        yield Diagnosis(
+            "true-gradient",
+            f"The gradient goes wrong at the {passage.operation}{at(passage.location)}\n"
+            f"{subject(replayed.wrong, 'lies', 'lie')} before it. "
+            f"That of {name} {how_wrong(replayed, name)}.",
+            replayed.wrong,
+            explains=TRAINING,
+            fix=_fix_for(evidence, passage, replayed.step),
+            step=replayed.step,
+            location=passage.location,
+        )
 
 
 def _unsummed_input_gradient(evidence: Evidence, replayed: Replayed) -> Iterator[Diagnosis]:
@@ -145,6 +151,70 @@ def _summed_replicas(replayed: Replayed) -> Passage | None:
     return next((each for each in sums if wrong < each.parameters), None)
 
 
+@cause(
+    "averaged-experts",
+    mistake="The ranks hold different experts, and their gradients are averaged all the same, as "
+    "by DDP. Each rank's experts are then copies of the others', for good. A warning.",
+    evidence="Parameters between the two halves of an all-to-all exchange are equal, and get equal "
+    "gradients, on the ranks of that exchange.",
+    fix="keep the experts out of DDP and of the all-reduce, and divide their gradients by the "
+    "number of ranks.",
+)
+def averaged_experts(evidence: Evidence) -> Iterator[Diagnosis]:
+    if names := next((each.averaged_experts for each in evidence.replayed), ()):
+        yield Diagnosis(
+            "true-gradient",
+            f"The experts of different ranks stay equal in {subject(names)}\n"
+            "An all_to_all sends tokens to them, and their gradients are then averaged.",
+            names,
+            severity="warning",
+        )
+
+
+def unshared_batches(evidence: Evidence) -> Iterator[Diagnosis]:
+    """`unshared-batch` in a pipeline, and in tensor parallelism that is written by hand."""
+    for replayed in evidence.replayed[:1] if evidence.unmirrored else ():
+        for model in (ranks for ranks in replayed.models if len(ranks) > 1):
+            message = _labels_of_other_samples(evidence, model) or _sums_other_tokens(
+                evidence, model
+            )
+            if message:
+                yield Diagnosis("ranks-agree", message, explains=TRAINING, step=replayed.step)
+                return
+
+
+def _labels_of_other_samples(evidence: Evidence, model: Sequence[int]) -> str | None:
+    steps = evidence.fsdp.steps[0]
+    loaded = {r: facts[0] for r in model if (facts := evidence.fsdp.of_rank(r, FirstSamples))}
+    earlier = {rank: each for rank, each in loaded.items() if not steps[rank].has_scalar_loss}
+    for rank, last in loaded.items():
+        alike = [other for other, each in earlier.items() if each.dataset_size == last.dataset_size]
+        if rank not in earlier and alike and last.digest not in {earlier[r].digest for r in alike}:
+            return (
+                f"Ranks {alike[0]} and {rank} are stages of one pipeline, but get different batches"
+                f"\nThe loader{at(last.location)} gives the last stage the labels of other samples."
+            )
+    return None
+
+
+def _sums_other_tokens(evidence: Evidence, model: Sequence[int]) -> str | None:
+    replayed = evidence.replayed[0]
+    first, second = (evidence.fsdp.steps[replayed.step - 1][rank] for rank in model[:2])
+    # Without shards, the sum is of statistics, as in SyncBatchNorm.
+    shared = {each[0][1] for each in replayed.replicas if set(model) <= {r for r, _ in each}}
+    alike = {each.first[1] for each in replayed.lookalikes}
+    has_shards = any(
+        name not in shared | alike and not fit.is_sharded for name, fit in replayed.fits.items()
+    )
+    is_unequal = first.inputs != second.inputs and first.loss != second.loss
+    if replayed.only_sums and has_shards and is_unequal:
+        return (
+            f"Ranks {listed(model[:2])} add up their activations, but get different batches\n"
+            "Each computes its part of a layer on other samples."
+        )
+    return None
+
+
 def mixed_shards(evidence: Evidence) -> Iterator[Diagnosis]:
     """`shards-added` as the tape sees it."""
     if replayed := first_wrong(evidence):
@@ -164,19 +234,21 @@ def mixed_shards(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def clips_by_another_norm(evidence: Evidence) -> Iterator[Diagnosis]:
-    """`replicas-counted` where there is no reference. A right clip leaves one norm in each step."""
-    if not evidence.unmirrored or first_wrong(evidence):
+    """`replicas-counted` as the tape sees it. A right clip leaves one norm in each step."""
+    if evidence.divergence or first_wrong(evidence):
         return
     steps = [each for each in evidence.replayed if _clips_by_one_factor(each)]
+    steps = [each for each in steps if each.fits.keys() == steps[0].fits.keys()]
     if not steps or any(each.unjudged or each.unsynchronised or each.lookalikes for each in steps):
         return
     first = steps[0]
-    euclidean, largest = zip(*(each.norms for each in steps), strict=True)
-    is_steady = any(first.is_close(min(each), max(each)) for each in (euclidean, largest))
+    euclidean, *others = zip(*(each.norms for each in steps), strict=True)
+    is_steady = any(first.is_close(min(each), max(each)) for each in (euclidean, *others))
     ranks = evidence.fsdp.world_size
     multiples = (euclidean[0] * math.sqrt(n) for n in range(2, ranks + 1) if ranks % n == 0)
-    is_counted_again = not _is_round(euclidean[0]) and any(map(_is_round, multiples))
-    if is_counted_again or not is_steady:
+    is_counted_again = not _is_round(euclidean[0], 2) and any(_is_round(m, 1) for m in multiples)
+    # Beside a reference, a norm that varies has been shown to be the program's own choice.
+    if is_counted_again or (evidence.unmirrored and not is_steady):
         location = next(iter(first.fits.values())).scaled_at
         yield Diagnosis(
             "true-gradient",
@@ -199,8 +271,8 @@ def _clips_by_one_factor(replayed: Replayed) -> bool:
     return all(math.isclose(fit.ratio, replayed.scale, rel_tol=0.1) for fit in twins)
 
 
-def _is_round(value: float) -> bool:
-    return math.isclose(value, float(f"{value:.1g}"), rel_tol=1e-4)
+def _is_round(value: float, digits: int) -> bool:
+    return math.isclose(value, float(f"{value:.{digits}g}"), rel_tol=1e-4)
 
 
 def unequal_clips(evidence: Evidence) -> Iterator[Diagnosis]:

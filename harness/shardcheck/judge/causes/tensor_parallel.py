@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from shardcheck.data.forward import DeclaredReplicated, TwinCompared
 from shardcheck.judge.cause import TRAINING_OR_CRASH, Diagnosis, cause
+from shardcheck.judge.causes.parallelism import unshared_batches
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.forward import first_unshared, module_named
 from shardcheck.judge.phrases import at, ranks_named
@@ -38,9 +39,10 @@ def fused_layer_split(evidence: Evidence) -> Iterator[Diagnosis]:
 @cause(
     "unshared-batch",
     mistake="The ranks of a tensor-parallel group get different batches, as from a sampler over "
-    "all ranks. Each computes its part of a layer on its own batch, and the parts are added up.",
-    evidence="A tensor that a layer declares to be replicated differs between these ranks, and so "
-    "do the model's inputs.",
+    "all ranks. Each computes its part of a layer on its own batch, and the parts are added up. In "
+    "a pipeline, the last stage has the labels of other samples.",
+    evidence="The model's inputs differ between ranks that declare a tensor replicated or add up "
+    "their activations, or two stages load other indices of one dataset.",
     fix="split the data over the data-parallel dimension only, as in DistributedSampler(data, "
     "dp_mesh.size(), dp_mesh.get_local_rank()), and seed random data by that rank.",
 )
@@ -56,6 +58,8 @@ def unshared_batch(evidence: Evidence) -> Iterator[Diagnosis]:
             rank=rank,
             location=ours.called_at,
         )
+    elif not found:
+        yield from unshared_batches(evidence)
 
 
 @cause(

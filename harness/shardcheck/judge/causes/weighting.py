@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from shardcheck.data.gradients import Replayed, Term
 from shardcheck.data.joined import JoinedCompared
@@ -24,7 +24,7 @@ def wrong_factors(evidence: Evidence) -> Iterator[Diagnosis]:
     if any(has_diverged(evidence, each.step) for each in evidence.replayed[:1]):
         return
     yield from _of_some_parameters(evidence)
-    if (factor := overall_factor(evidence)) is None:
+    if (factor := overall_factor(evidence)) is None or factor.needs_one_rank:
         return
     replayed = evidence.replayed[0]
     counts = [("ranks", factor.may_be_ranks), ("micro-batches", factor.may_be_micro_batches)]
@@ -69,11 +69,13 @@ def _of_some_parameters(evidence: Evidence) -> Iterator[Diagnosis]:
     yield Diagnosis(
         "true-gradient",
         f"The gradient of {subject(names)} is {count} times too {'large' if ratio > 1 else 'small'}"
-        f"\nThe other parameters get the mean over the ranks, and {count} is a number of ranks.",
+        f"\nThat is a number of ranks, and the other gradients are right.",
         names,
         explains=GRADIENTS,
         severity="error" if replayed.wrong else "warning",
-        fix="divide every gradient by the number of ranks exactly once, an expert's too.",
+        fix="divide every gradient by the number of ranks exactly once, an expert's too."
+        if ratio > 1
+        else "sum this gradient over the ranks that share a batch, and do not average it.",
         step=replayed.step,
         location=location,
     )
@@ -151,23 +153,22 @@ def _on_the_tape(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _own_means(replayed: Replayed) -> Sequence[Term]:
-    """The instances of the heaviest term whose tokens weigh more, the fewer there are."""
-    by_line: dict[object, list[Term]] = defaultdict(list)
+    """The instances of the heaviest term, if each batch of them weighs the same as a whole."""
+    by_place: dict[object, list[Term]] = defaultdict(list)
     for term in replayed.terms:
-        by_line[term.callers].append(term)
-    for terms in sorted(by_line.values(), key=lambda each: -abs(sum(t.total for t in each)))[:1]:
-        # Where a rank's loss has more such terms than micro-batches, it adds up several losses.
-        if max(Counter(term.rank for term in terms).values()) > replayed.micro_batches:
-            return ()
-        batches: list[Callable[[Term], object]] = [
-            id,
-            lambda t: t.rank,
-            lambda t: f"{t.weight:.4g}",
-        ]
-        for batch_of in batches:
-            totals = Counter[object]()
-            for term in terms:
-                totals[batch_of(term)] += term.total  # type: ignore[assignment]
-            if math.isclose(min(totals.values()), max(totals.values()), rel_tol=1e-2):
-                return terms
+        by_place[term.callers, term.operator].append(term)
+    terms = max(by_place.values(), key=lambda each: abs(sum(t.total for t in each)), default=[])
+    # Where a rank's loss has more such terms than micro-batches, it adds up several losses.
+    if not terms or max(Counter(term.rank for term in terms).values()) > replayed.micro_batches:
+        return ()
+    each_apart = list(range(len(terms)))
+    by_rank = [term.rank for term in terms]
+    # A count that is all-reduced gives all ranks' tokens in one micro-batch the same weight.
+    by_micro_batch = [float(f"{term.weight:.4g}") for term in terms]
+    for batches in (each_apart, by_rank, by_micro_batch):
+        totals: dict[float, float] = defaultdict(float)
+        for batch, term in zip(batches, terms, strict=True):
+            totals[batch] += term.total
+        if math.isclose(min(totals.values()), max(totals.values()), rel_tol=1e-2):
+            return terms
     return ()

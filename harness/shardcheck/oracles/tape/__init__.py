@@ -15,9 +15,9 @@ as a straight-through estimator: its backward is part of what the program means,
     step.py       weights and gradients        replay.py            runs the joined graph
     holdings.py   where each weight lies       exchange.py          what a collective computes
     mode.py       operators become nodes       replicas.py          which tensors are one weight
-    flow.py       where the gradient stops     fitting.py           received against true
-    functions.py  custom backward code         terms.py             the weight of each token
-    edits.py      changes after backward       updates.py           the optimizer on whole tensors
-    recording.py  the graph of one rank
+    flow.py       where the gradient stops     structure.py         stages, experts and biases
+    functions.py  custom backward code         fitting.py           received against true
+    edits.py      changes after backward       terms.py             the weight of each token
+    recording.py  the graph of one rank        updates.py           the optimizer on whole tensors
     memory.py     what each storage holds
 """

@@ -1,8 +1,7 @@
 """Differentiates the joined tapes of one step, and gathers what the judge needs to know."""
 
-import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +32,8 @@ from shardcheck.oracles.tape.graph import (
     first_line,
 )
 from shardcheck.oracles.tape.replay import Graph, Reading, Replay
-from shardcheck.oracles.tape.replicas import Replicas, Teams
+from shardcheck.oracles.tape.replicas import Replicas
+from shardcheck.oracles.tape.structure import Structure
 from shardcheck.oracles.tape.terms import Scalars
 from shardcheck.record.oracle import coarsest
 
@@ -48,8 +48,11 @@ def replay_step(step: int, tapes: Sequence[StepTape]) -> Replayed:
     if not losses:
         raise CannotFollow("no scalar loss that it knows was given to backward")
     graph = Graph([tape.nodes for tape in tapes], [loss.value for loss in losses])
-    tried, problems = [], []
+    tried: list[Replayed] = []
+    problems = []
     for reading in _readings(graph):
+        if reading.drops and not tried:
+            break  # It only explains a difference that another reading has found.
         try:
             tried.append(_Differentiated(tapes, graph, reading).fitted(step))
         except CannotFollow as problem:
@@ -109,8 +112,10 @@ class _Differentiated:
         # For each place that exchanges activations, each rank's last call there, and its outputs.
         self._exchanges: dict[object, dict[int, tuple[Exchange, list[Tensor]]]] = {}
         self._losses = Replay(graph, reading, self._leaves).run(self._note)
-        self._seeds = [(rank, loss.seed) for rank, t in enumerate(tapes) for loss in t.losses]
-        self._ranks_with_loss = sum(bool(tape.losses) for tape in tapes)
+        self._seeds = [loss.seed for tape in tapes for loss in tape.losses]
+        if not (reading.drops or all(loss.requires_grad for loss in self._losses)):
+            # As in GradCache. The gradient that it gives is then a constant to the tape.
+            raise CannotFollow("a loss that is given to backward depends on no parameter")
         self._require_same_losses()
 
     def _note(self, node: Node, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -129,16 +134,11 @@ class _Differentiated:
             if not abs(ours.item() - theirs) <= allowed:
                 raise CannotFollow(f"its replay has a loss of {ours.item():.6g}, not {theirs:.6g}")
 
-    def _backward(
-        self, inputs: Sequence[Tensor], seed: float = 1, ranks: Collection[int] | None = None
-    ) -> list[Tensor | None]:
-        """The gradients of the mean over ranks of their losses, or of the losses of `ranks`."""
-        roots = [
-            loss.sum() * (own_seed * seed)
-            for loss, (rank, own_seed) in zip(self._losses, self._seeds, strict=True)
-            if loss.requires_grad and (ranks is None or rank in ranks)
-        ]
-        divisor = seed * self._ranks_with_loss
+    def _backward(self, inputs: Sequence[Tensor], seed: float = 1) -> list[Tensor | None]:
+        """The gradients of the mean over ranks of their losses."""
+        pairs = zip(self._losses, self._seeds, strict=True)
+        roots = [loss.sum() * (own * seed) for loss, own in pairs if loss.requires_grad]
+        divisor = seed * sum(bool(tape.losses) for tape in self._tapes)
         return [None if each is None else each / divisor for each in _gradients(roots, inputs)]
 
     def _by_holder(self, gradients: Sequence[Tensor | None]) -> Gradients:
@@ -150,10 +150,15 @@ class _Differentiated:
             if gradient is not None and leaf in self._holders
         }
 
-    def _experts(self) -> set[str]:
-        rank = self._seeds[0][0]
-        gradients = self._by_holder(self._backward(list(self._leaves.values()), ranks=[rank]))
-        return {name for (other, name), each in gradients.items() if other != rank and each.any()}
+    def _caveats(self, structure: Structure, unjudged: Mapping[str, str]) -> Iterator[str]:
+        yield from (tape.caveat for tape in self._tapes if tape.caveat)
+        if UNSEEN in unjudged.values():
+            yield "the tape has missed a part of the model"
+        used = structure.used_as_shards()
+        for leaf, (rank, name) in self._holders.items():
+            held = self._tapes[rank].parameters[name]
+            if leaf in used and held.is_fsdp_shard:
+                yield f"the loss is computed from each rank's own shard of {name}"
 
     def fitted(self, step: int) -> Replayed:
         tapes, leaves = self._tapes, list(self._leaves.values())
@@ -166,28 +171,29 @@ class _Differentiated:
             if weight is not None and scalar.tokens and weight.item():
                 each = weight.item() / (scalar.tokens if scalar.is_mean else 1)
                 rank = self._graph.rank_of[scalar.node]
-                terms.append(Term(scalar.node.callers, rank, scalar.tokens, each))
-        teams = Teams(tapes, self._graph)
-        replicas = Replicas(tapes, teams, functools.cache(self._experts))
+                terms.append(
+                    Term(scalar.node.callers, scalar.node.name[0], rank, scalar.tokens, each)
+                )
+        structure = Structure(tapes, self._graph)
+        replicas = Replicas(tapes, structure)
         fits, unjudged = fit_gradients(replicas, true, again, self._dtype)
-        caveats = [tape.caveat for tape in tapes if tape.caveat]
-        if UNSEEN in unjudged.values():
-            caveats.append("the tape has missed a part of the model")
         replayed = Replayed(
             step=step,
             fits=fits,
             unjudged=unjudged,
-            caveat=next(iter(caveats), None),
+            caveat=next(self._caveats(structure, unjudged), None),
             terms=tuple(terms),
             micro_batches=max(len(tape.losses) for tape in tapes),
-            ranks_in_a_model=len(teams.models[0]),
+            models=tuple(structure.models),
+            only_sums=structure.exchanges == {"allreduce_"},
+            averaged_experts=tuple(dict.fromkeys(replicas.averaged_experts())),
             replicas=tuple(tuple(members) for members in replicas.sets if len(members) > 1),
             unsynchronised=tuple(replicas.unsynchronised()),
             lookalikes=tuple(replicas.lookalikes),
             clips=tuple(map(clip_factors, tapes)),
             norms=whole_norms(replicas),
             noise=kernel_noise(self._dtype),
-            is_rewritten=any(h.edits.is_rewritten for t in tapes for h in t.parameters.values()),
+            is_rewritten=any(h.is_rewritten for t in tapes for h in t.parameters.values()),
         )
         if replayed.wrong or self._reading.drops:
             return replace(replayed, passages=tuple(self._passages()))

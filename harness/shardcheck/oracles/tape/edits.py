@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from shardcheck.oracles.tape.graph import Edits
-from shardcheck.oracles.tape.memory import Memory
-from shardcheck.oracles.tape.operators import Args, Kwargs, has_gradient, tensors_of
+from shardcheck.oracles.tape.memory import Memory, extent, storage_id
+from shardcheck.oracles.tape.operators import Args, Kwargs, is_differentiable, tensors_of
 from shardcheck.patching.user_code import current_user_line
+from shardcheck.record.oracle import coarsest
 
 # Operators after which a gradient is still the same gradient, or a sum of such.
 _KEEPS = {"_to_copy", "cat", "clone", "contiguous", "split_with_sizes_copy", "stack", "to"}
@@ -27,6 +28,7 @@ class GradientEdits:
     def __init__(self, gradients: Iterable[Tensor]) -> None:
         self._memory = Memory[Edits]()
         self._has_taken_norm = False
+        self._originals: dict[object, tuple[Tensor, Edits]] = {}
         for gradient in gradients:
             if gradient.layout == torch.strided:
                 self._memory.write(gradient, Edits())
@@ -35,6 +37,16 @@ class GradientEdits:
         """None if the tensor was not made from a gradient."""
         runs = self._memory.under(tensor) if tensor.layout == torch.strided else []
         return _merged([run.record for run in runs])
+
+    def before_writing(self, op: Any, targets: Sequence[Tensor]) -> None:
+        """Keeps a gradient that the program has reduced itself, and may now rewrite."""
+        name = op._opname.removeprefix("_foreach_").removesuffix("_")
+        for target in () if name in ("copy", "div", "mul") else targets:
+            if (edits := self.of(target)) and edits.is_reduced and not edits.is_rewritten:
+                self._originals[storage_id(target), extent(target)] = target.clone(), edits
+
+    def original(self, gradient: Tensor) -> tuple[Tensor, Edits] | None:
+        return self._originals.get((storage_id(gradient), extent(gradient)))
 
     def operator(self, op: Any, args: Args, kwargs: Kwargs, outputs: Sequence[Tensor]) -> None:
         """`outputs` are the tensors that it has written, or else those that it has returned."""
@@ -73,12 +85,12 @@ class GradientEdits:
         elif name == "add" and len(known) == 2 and kwargs.get("alpha", 1) == 1:
             pass
         elif "norm" in name or (is_reduction and outputs[0].numel() == 1):
-            self._has_taken_norm |= has_gradient(outputs[0])
+            self._has_taken_norm |= is_differentiable(outputs[0])
             return
         elif name not in _KEEPS:
             edits = replace(edits, is_rewritten=True)
-        for output in filter(has_gradient, outputs):
-            self._memory.write(output, edits)
+        for output in filter(is_differentiable, outputs):
+            self._memory.write(output, replace(edits, dtype=coarsest(edits.dtype, output.dtype)))
 
     def _scaled(self, name: str, gradient: Any, by: Any) -> Edits | None:
         """None unless one operand is a gradient, and the other a number."""

@@ -100,9 +100,8 @@ def _twins(replicas: Replicas, members: Sequence[Holder], parts: Sequence[Tensor
 
 def _fit(sums: _Sums, dtype: torch.dtype, typical: float) -> Fit:
     ratio = sums.along / sums.true if sums.true else 0.0
-    dtype = coarsest(
-        dtype, *(held.received.dtype for held in sums.held if held.received is not None)
-    )
+    stored = (held.received.dtype for held in sums.held if held.received is not None)
+    dtype = coarsest(dtype, *stored, *(held.edits.dtype for held in sums.held))
     # A gradient that is truly zero is all noise, which has the size of the model's other gradients.
     floor = torch.finfo(torch.float32).eps * typical * math.sqrt(sums.numel)
     rounding = kernel_noise(dtype) * math.sqrt(sums.summands) + math.sqrt(sums.noise) + floor
@@ -125,9 +124,12 @@ def clip_factors(tape: StepTape) -> Mapping[str, float]:
     return {name: held.edits.clip for name, held in stepped if 0 not in held.region.size}
 
 
-def whole_norms(replicas: Replicas) -> tuple[float, float]:
-    """The Euclidean and the maximum norm of what the optimizers got, with replicas counted once."""
+def whole_norms(replicas: Replicas) -> tuple[float, ...]:
+    """The 2-, 1- and maximum norm of what the optimizers got, with replicas counted once."""
     gradients = (replicas.held(members[0]).received for members in replicas.sets)
     present = [gradient for gradient in gradients if gradient is not None]
-    largest = max((float(gradient.abs().max()) for gradient in present), default=0.0)
-    return math.sqrt(sum(_dot(gradient, gradient) for gradient in present)), largest
+    return (
+        math.sqrt(sum(_dot(gradient, gradient) for gradient in present)),
+        sum(float(gradient.abs().sum(dtype=torch.float32)) for gradient in present),
+        max((float(gradient.abs().max()) for gradient in present), default=0.0),
+    )

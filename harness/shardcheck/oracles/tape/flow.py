@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardcheck.oracles.tape.graph import Copy, Exchange, Value
-from shardcheck.oracles.tape.operators import has_gradient, inner_tensors, is_strided
+from shardcheck.oracles.tape.operators import inner_tensors, is_differentiable, is_strided
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.record.autograd import in_function_forward
 
@@ -105,7 +105,7 @@ class Flow:
         recording = self._recording
         if not is_input:
             recording.note_caveat("a tensor with a gradient was made out of the tape's sight")
-        if has_gradient(tensor):
+        if is_differentiable(tensor):
             recording.add(Copy(inputs=[recording.constant(tensor)]), [tensor])
 
 

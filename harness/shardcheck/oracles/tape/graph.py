@@ -181,6 +181,8 @@ class Edits:
     reduced_at: Location | None = None
     is_rewritten: bool = False
     """It was changed in some other way, as by a mask, a clamp or noise."""
+    dtype: torch.dtype = torch.float64
+    """The coarsest that it has been cast to."""
     is_foreign: bool = False
     """It was replaced by values of unknown origin, such as a bucket that a hook has filled."""
 
@@ -196,13 +198,15 @@ class Held:
     """All its elements are equal, as those of a new bias are."""
     spread_over: tuple[int, ...] | None
     """The ranks of its mesh, or of FSDP's or DDP's group. Those with its region are replicas."""
+    is_fsdp_shard: bool
     leaf: Leaf | None = None
     leftover: Tensor | None = None
     """The gradient that it had before the step's first backward."""
     reduced: Tensor | None = None
     """Its gradient after the latest backward, until the optimizer steps."""
     received: Tensor | None = None
-    """The gradient that the optimizer got. If the program rewrote it, that of backward."""
+    """The gradient that the optimizer got. If `is_rewritten`, as it was before that."""
+    is_rewritten: bool = False
     edits: Edits = field(default_factory=Edits)
     is_stepped: bool = False
     parts: tuple[Region, tuple[int, ...]] | None = None

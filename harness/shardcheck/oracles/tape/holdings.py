@@ -35,7 +35,10 @@ def describe_parameters(inventory: Inventory, names: list[str]) -> dict[str, Hel
             ranks = tuple(dist.get_process_group_ranks(unit.core.process_group))
         values = as_array(comparable(parameter)).ravel()
         is_uniform = bool((values == values[:1]).all())
-        described[name] = Held(parameter.shape, parameter.region, digest(values), is_uniform, ranks)
+        is_shard = unit is not None and unit.settings.shards > 1
+        described[name] = Held(
+            parameter.shape, parameter.region, digest(values), is_uniform, ranks, is_shard
+        )
     return described
 
 

@@ -31,7 +31,7 @@ from shardcheck.oracles.tape.operators import (
     Kwargs,
     by_name,
     generator_of,
-    has_gradient,
+    is_differentiable,
     is_strided,
     is_wrapper,
     mutable_arguments,
@@ -129,7 +129,7 @@ class TapeMode(TorchDispatchMode):
         with self.recording.bookkeeping():
             if self.edits:
                 self.edits.operator(op, args, kwargs, outputs)
-            if not any(map(has_gradient, outputs)):
+            if not any(map(is_differentiable, outputs)):
                 return result
             flows = list(map(self.flow.goes_through, given))
             if op._opname in ("clone", "_to_copy") and torch.is_grad_enabled():
@@ -148,6 +148,8 @@ class TapeMode(TorchDispatchMode):
         copied: list[Value | None] = []
         node = None
         with recording.bookkeeping():
+            if self.edits:
+                self.edits.before_writing(op, targets)
             for target in filter(is_strided, targets):
                 if recording.sources(target) and not flow.goes_through(target):
                     hidden[target] = recording.read(target)
@@ -212,33 +214,33 @@ class TapeMode(TorchDispatchMode):
             return op(*args, **kwargs)
         sent = tensors_of(args[roles.reads]) if roles.reads is not None else []
         received = tensors_of(args[roles.writes]) if roles.writes is not None else []
-        node = None
+        node, is_unseen = None, self.flow.is_programs_own
         with self.recording.bookkeeping():
-            if (inputs := self._sent(op._opname, sent, received)) is not None:
+            # A detached tensor that is summed is a statistic. One that is gathered may be a slip.
+            if is_unseen and op._opname in SUMS:
+                is_unseen = any(map(self.flow.goes_through, sent))
+            if (inputs := self._sent(sent, received)) is not None:
                 node = self._exchange(op, by_name(op, args, kwargs), inputs)
         result = op(*args, **kwargs)
         with self.recording.bookkeeping():
             if node:
                 node.key = self._call_key()
                 self.exchanges += any(isinstance(each, View) for each in node.inputs)
-                self.recording.add(node, received, is_unseen=self.flow.is_programs_own)
+                self.recording.add(node, received, is_unseen)
                 return result
             for tensor in filter(is_strided, received):
                 self.recording.erase(tensor)
         return result
 
-    def _sent(self, name: str, sent: list[Tensor], received: list[Tensor]) -> list[Value] | None:
+    def _sent(self, sent: list[Tensor], received: list[Tensor]) -> list[Value] | None:
         """The inputs of a collective, or None if it has no part in any rank's loss."""
         if not is_strided(*sent, *received):
             return None
         flows = list(map(self.flow.is_on_tape, sent))
         if self.edits and not any(flows) and self.edits.collective(sent, received):
             return None
-        if not (any(flows) or any(map(has_gradient, (*sent, *received)))):
+        if not (any(flows) or any(map(is_differentiable, (*sent, *received)))):
             return None
-        # A detached tensor that is summed is a statistic. One that is gathered may be a mistake.
-        if name in SUMS and self.flow.is_programs_own:
-            flows = list(map(self.flow.goes_through, sent))
         read, constant = self.recording.read, self.recording.constant
         return [read(t) if does else constant(t) for t, does in zip(sent, flows, strict=True)]
 

@@ -47,7 +47,7 @@ def out_arguments(op: Any) -> frozenset[str]:
     return frozenset(argument.name for argument in op._schema.arguments if argument.is_out)
 
 
-def has_gradient(tensor: Tensor) -> bool:
+def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 

@@ -50,7 +50,7 @@ class Graph:
         exchanges = (node for node in self.rank_of if isinstance(node, Exchange))
         self._exchanges = {(node.key, self.rank_of[node]): node for node in exchanges}
         self.results = [each for each in results if each is not None]
-        self.order = _sorted(_nodes_in(self.results), lambda node: _nodes_in(self.inputs(node)))
+        self.order = _sorted(_nodes_in(self.results), self.sources)
 
     def partners(self, node: Exchange) -> list[Exchange]:
         """The nodes, on the ranks that send to it, of the same call."""
@@ -64,6 +64,9 @@ class Graph:
         if isinstance(node, Exchange):
             return [value for partner in self.partners(node) for value in partner.inputs]
         return node.inputs
+
+    def sources(self, node: Node) -> list[Node]:
+        return _nodes_in(self.inputs(node))
 
     def views(self) -> Iterator[View]:
         values = itertools.chain(self.results, *map(self.inputs, self.order))

@@ -10,63 +10,19 @@ with different gradients are either replicas that nothing synchronises, or shard
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
 from shardcheck.data.gradients import Holder, Lookalikes
 from shardcheck.oracles.reference.tolerance import kernel_noise
-from shardcheck.oracles.tape.graph import Exchange, Held, StepTape, View
-from shardcheck.oracles.tape.replay import Graph
-
-Item = TypeVar("Item", bound=Hashable)
-
-
-class Partition(Generic[Item]):
-    """Disjoint sets, each in the order of `items`."""
-
-    def __init__(self, items: Iterable[Item]) -> None:
-        self._sets = {item: [item] for item in items}
-        self._places = {item: place for place, item in enumerate(self._sets)}
-
-    def __getitem__(self, item: Item) -> list[Item]:
-        return self._sets[item]
-
-    def __iter__(self) -> Iterator[list[Item]]:
-        return (members for item, members in self._sets.items() if members[0] == item)
-
-    def join(self, items: Iterable[Item]) -> None:
-        members = {member for item in items for member in self._sets[item]}
-        self._sets.update(dict.fromkeys(members, sorted(members, key=self._places.__getitem__)))
-
-
-class Teams:
-    """Which ranks work on one copy of the model, going by the activations that they exchange."""
-
-    def __init__(self, tapes: Sequence[StepTape], graph: Graph) -> None:
-        self.models = Partition(range(len(tapes)))
-        self.stages = Partition(range(len(tapes)))
-        self.has_all_to_all = False
-        for node in graph.order:
-            if not isinstance(node, Exchange) or node.is_fsdp:
-                continue
-            ranks = [graph.rank_of[each] for each in (node, *graph.partners(node))]
-            is_live = any(isinstance(value, View) for value in graph.inputs(node))
-            is_statistic = all(geometry.span <= 1 for geometry in node.outputs)
-            if node.name == "recv_" or (is_live and not is_statistic):
-                self.models.join(ranks)
-                if node.name != "recv_" or all(tapes[rank].losses for rank in ranks):
-                    self.stages.join(ranks)
-                self.has_all_to_all |= node.name.startswith("alltoall")
+from shardcheck.oracles.tape.graph import Held, StepTape
+from shardcheck.oracles.tape.structure import Partition, Structure
 
 
 class Replicas:
-    def __init__(
-        self, tapes: Sequence[StepTape], teams: Teams, experts: Callable[[], Collection[str]]
-    ) -> None:
-        """`experts` names the parameters that work on other ranks' tokens."""
-        self._tapes, self._teams, self._experts = tapes, teams, experts
+    def __init__(self, tapes: Sequence[StepTape], structure: Structure) -> None:
+        self._tapes, self._structure = tapes, structure
         holders = [(rank, name) for rank, tape in enumerate(tapes) for name in tape.parameters]
         self._holders = [holder for holder in holders if 0 not in self.held(holder).region.size]
         self.sets = Partition(self._holders)
@@ -107,7 +63,7 @@ class Replicas:
 
     def _join_across_models(self) -> None:
         """Ranks in the same place of two copies of the model hold the same parameters."""
-        models, tapes = self._teams.models, self._tapes
+        models, tapes = self._structure.models, self._tapes
         shapes = {tuple(bool(tapes[rank].losses) for rank in ranks) for ranks in models}
         if len(shapes) == 1:
             for group in self._grouped(lambda at, _: (at[1], models[at[0]].index(at[0]))):
@@ -136,22 +92,30 @@ class Replicas:
                 self.inferred.update(self.sets[pair[0]])
 
     def _judge_unsynchronised(self, alike: Sequence[Holder]) -> None:
+        structure = self._structure
         for first, second in self._pairs(alike):
-            if second[0] not in self._teams.models[first[0]]:
+            rank, other = first[0], second[0]
+            if other not in structure.models[rank]:
                 continue
-            if second[0] not in self._teams.stages[first[0]]:
+            if other not in structure.stages[rank]:
                 if self._may_be_tied(first, second):
                     self.lookalikes.append(Lookalikes(first, second, is_across_stages=True))
             elif first[1] != second[1] or self._is_shard(first, second) or self._is_expert(first):
                 continue
-            elif self._teams.has_all_to_all or second[0] in self._tapes[first[0]].tensor_mesh:
-                # What a plan for DTensors leaves out is replicated, and so is what is no expert.
+            elif other in (*structure.dispatch_groups[rank], *self._tapes[rank].tensor_mesh):
+                # What is no expert is replicated, and so is what a plan for DTensors leaves out.
                 self.sets.join((first, second))
             else:
                 self.lookalikes.append(Lookalikes(first, second, is_across_stages=False))
 
     def _is_expert(self, holder: Holder) -> bool:
-        return self._teams.has_all_to_all and holder[1] in self._experts()
+        return self.held(holder).leaf in self._structure.experts
+
+    def averaged_experts(self) -> Iterator[str]:
+        for first, *others in self.sets:
+            group = self._structure.dispatch_groups[first[0]]
+            if self._is_expert(first) and any(rank in group for rank, _ in others):
+                yield first[1]
 
     def _may_be_tied(self, first: Holder, second: Holder) -> bool:
         """Stages that were built from one seed have most of their weights in common."""
@@ -165,12 +129,13 @@ class Replicas:
         return not (self.held(first).is_uniform or (has_one_role and is_common))
 
     def _is_shard(self, first: Holder, second: Holder) -> bool:
-        """Whether it is all zeros, and either a matrix or beside a weight that is sharded."""
+        """Whether it is all zeros, and either a matrix or the bias of a column-parallel layer."""
         held, module = self.held(first), first[1].rpartition(".")[0]
         ours, theirs = self._tapes[first[0]].parameters, self._tapes[second[0]].parameters
         siblings = (name for name in ours.keys() & theirs if name.rpartition(".")[0] == module)
         is_beside_shard = any(ours[name].digest != theirs[name].digest for name in siblings)
-        return held.is_uniform and (len(held.shape) > 1 or is_beside_shard)
+        is_bias_of_shard = is_beside_shard and held.leaf not in self._structure.added_to_sums
+        return held.is_uniform and (len(held.shape) > 1 or is_bias_of_shard)
 
     def _agree(self, first: Holder, second: Holder) -> bool:
         ours, theirs = unclipped(self.held(first)), unclipped(self.held(second))

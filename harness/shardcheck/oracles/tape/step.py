@@ -102,11 +102,15 @@ class OpenStep:
         held.is_stepped, held.reduced = True, None
         held.parts = holdings.gradient_parts(parameter)
         if gradient is None:
-            held.edits, held.received = Edits(is_rewritten=reduced is not None), reduced
+            held.is_rewritten, held.received = reduced is not None, reduced
+            held.edits = Edits(is_rewritten=held.is_rewritten)
             return
         is_unchanged = reduced is not None and gradient.equal(reduced)
         held.edits = self._edits_of(gradient) or Edits(is_foreign=not is_unchanged)
         held.received = reduced if is_unchanged or held.edits.is_rewritten else gradient.clone()
+        held.is_rewritten = held.edits.is_rewritten
+        if held.is_rewritten and self.mode.edits and (kept := self.mode.edits.original(gradient)):
+            held.received, held.edits = kept
         if held.leftover is not None:
             self.recording.note_caveat("gradients are left over from before the step")
         if held.edits.is_foreign:

@@ -48,6 +48,7 @@ class WholeOptimizers:
                         f"{call.name} communicates, draws random numbers or is wrapped"
                     )
                 compared.update(found)
+                # Stages may share a name, and then a wrong one must not be overwritten.
                 differences = found | differences | wrong
         return Comparison("update", step, len(compared), differences)
 
@@ -80,7 +81,7 @@ class WholeOptimizers:
                 yield name, Difference(distance, allowed, size, math.nan, math.nan)
 
     def _load(self, rank: int, name: str, shards: Sequence[Held]) -> Tensor:
-        if any(held.edits.is_rewritten for held in shards):
+        if any(held.is_rewritten for held in shards):
             raise CannotFollow("the program rewrites its gradients")
         if any(held.weight is None or held.updated is None or held.obstacle for held in shards):
             raise CannotFollow(f"not every rank's part of {name} was seen")

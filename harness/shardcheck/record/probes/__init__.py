@@ -5,7 +5,7 @@ from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
-from shardcheck.record.probes.loop import ClippingProbe, OptimizerStateProbe
+from shardcheck.record.probes.loop import ClippingProbe, OptimizerStateProbe, SamplesProbe
 from shardcheck.record.probes.meshes import MeshProbe
 from shardcheck.record.probes.optimizers import (
     OptimizerProbe,
@@ -32,6 +32,5 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
 )
 # `CastProbe` intercepts every torch function, which is safer where there is no FSDP to disturb.
 IN_REFERENCE: tuple[type[Probe], ...] = (CastProbe, CheckpointingProbe, OptimizerProbe)
-# Only scripts need these probes. A scenario's loop is shardcheck's own, so the engine finds the
-# same faults by running the loop again, with a restart.
-IN_SCRIPTS: tuple[type[Probe], ...] = (ClippingProbe, OptimizerStateProbe)
+# Only scripts need these probes. A scenario's loop and batches are shardcheck's own.
+IN_SCRIPTS: tuple[type[Probe], ...] = (ClippingProbe, OptimizerStateProbe, SamplesProbe)
