@@ -62,8 +62,9 @@ def mesh_set_ups(draw):
     )
 
 
+# A mesh costs several times as much to check, so about one set-up in four has one.
 @launching
-@given(set_ups() | mesh_set_ups())
+@given(st.integers(0, 3).flatmap(lambda draw: mesh_set_ups() if draw == 3 else set_ups()))
 def test_a_correct_set_up_passes(set_up):
     if isinstance(set_up, SetUp):
         event(f"FSDP{set_up.policy.version}, {set_up.policy.precision}, {set_up.world_size} ranks")

@@ -320,9 +320,11 @@ def test_the_joined_batch_judges_the_model_as_a_whole(tolerances, checks):
 def test_each_note_is_given_once():
     case = Case(planned_steps=8, divide_factor=4.0)
     case.fsdp.note("Every rank says this.")
+    case.has_no_tape()
     assert case.report(notes=("From the launch.",)).notes == (
         "From the launch.",
         "Every rank says this.",
         "The program took 3 of 8 steps.",
-        "Every unit divides its gradients by 4, and so does the reference.",
+        "The tape saw no optimizer step on the model's parameters.",
+        "Every unit divides its gradients by 4. The loss must fit that.",
     )
