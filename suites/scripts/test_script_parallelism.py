@@ -5,7 +5,10 @@ import re
 
 import pytest
 
+from fixtures.configs import CONFIGS
 from fixtures.scripts import check, set_ups
+from fixtures.versions import needs
+from shardcheck import BadInput
 
 slow = pytest.mark.slow
 
@@ -90,3 +93,29 @@ def test_the_report_shows_the_mesh(name, heading):
     assert report.ok, str(report)
     assert report.to_dict()["parallelism"]["kinds"] == heading.split(",")[0].split(" x ")
     assert math.prod(report.to_dict()["parallelism"]["mesh"].values()) == 4
+
+
+@slow
+@needs("transformers>=5.27", "accelerate>=1.16")
+@pytest.mark.parametrize(
+    ("name", "kinds", "options"),
+    [
+        ("tensor_parallel", ("TP",), {"fsdp_optional": True}),
+        ("sharded_tensor_parallel", ("FSDP2", "TP"), {"world_size": 4}),
+        ("experts", ("TP", "EP"), {"fsdp_optional": True}),
+        ("accelerate_context", ("FSDP2", "CP"), {"config": CONFIGS / "fsdp2-context.yaml"}),
+    ],
+)
+def test_hugging_faces_parallelisms_pass(name, kinds, options):
+    report = check("hugging_face_meshes.py", name, steps=2, **options)
+
+    assert (report.verdict, report.findings) == ("pass", ()), str(report)
+    assert (report.parallelism.kinds, report.checks["true-gradient"]) == (kinds, "pass")
+
+
+@slow
+@needs("transformers==5.27.*", "accelerate==1.16.*")
+def test_libraries_that_cannot_combine_tensor_parallelism_with_fsdp_are_named():
+    options = {"config": CONFIGS / "fsdp2-hybrid.yaml", "world_size": 4}
+    with pytest.raises(BadInput, match=r"accelerate 1\.16.* cannot combine .* transformers 5\.27"):
+        check("hugging_face_meshes.py", "accelerate_tensor_parallel", **options)

@@ -32,6 +32,7 @@ for hook in (integrations.hooks.in_script, integrations.hooks.on_fake_cuda):
         if importlib.util.find_spec(module.partition(".")[0]):
             importlib.import_module(module)
 import accelerate.utils.fsdp_utils, torch.distributed.checkpoint, torch.nn.attention.flex_attention
+import torch.distributed.pipelining, torch.distributed.tensor.experimental
 type("Model", (torch.nn.Module,), {"__init__": lambda self: None})()
 print("\\n" + json.dumps([(each.file, each.line) for each in patching.APPLIED]))
 """
@@ -64,6 +65,7 @@ def the_rarer_patches():
     from shardcheck.launch.placement import Placement
     from shardcheck.oracles.joined.first_step import RankOfMany
     from shardcheck.oracles.twin.watch import TwinWatch
+    from shardcheck.oracles.tape.updates import act_as_one_rank
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
     from shardcheck.programs.compiling import Compilation, hide_from_dynamo
@@ -90,6 +92,7 @@ def the_rarer_patches():
     note_spawned_children(print)
     on_gpu.use_math_attention()
     on_gpu.gather_tensors_one_by_one("CUDA")
+    act_as_one_rank()
     return applied()
 
 
@@ -123,6 +126,8 @@ def test_every_patch_finds_its_target(tmp_path):
             is_absent = not has("accelerate>=1.6,<1.16")
         elif "fsdp2_" in ast.unparse(call):
             is_absent = not has(FSDP2_IN_ACCELERATE)
+        elif "_prepare_tp" in ast.unparse(call):
+            is_absent = not has("accelerate>=1.10")
         elif "_attn_implementation" in ast.unparse(call):
             is_absent = ("_autoset" in ast.unparse(call)) != has("transformers<4.54")
         # These need diffusers or end the rank, so their own tests apply them.
