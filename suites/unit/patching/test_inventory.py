@@ -64,8 +64,8 @@ def the_rarer_patches():
     from shardcheck.launch import on_gpu
     from shardcheck.launch.placement import Placement
     from shardcheck.oracles.joined.first_step import RankOfMany
-    from shardcheck.oracles.twin.watch import TwinWatch
     from shardcheck.oracles.tape.updates import act_as_one_rank
+    from shardcheck.oracles.twin.watch import TwinWatch
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
     from shardcheck.programs.compiling import Compilation, hide_from_dynamo
