@@ -20,4 +20,5 @@ as a straight-through estimator: its backward is part of what the program means,
     edits.py      changes after backward       terms.py             the weight of each token
     recording.py  the graph of one rank        updates.py           the optimizer on whole tensors
     memory.py     what each storage holds
+    reductions.py sum, mean or maximum
 """

@@ -10,7 +10,7 @@ import cloudpickle
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 
@@ -66,7 +66,7 @@ def gradient_parts(parameter: LocalParameter) -> tuple[Region, tuple[int, ...]] 
     mesh = gradient.device_mesh
     index: list[int | slice] = list(mesh.get_coordinate() or ())
     for axis, placement in enumerate(gradient.placements):
-        if placement.is_partial() and not placement.is_partial("sum"):
+        if isinstance(placement, Partial) and placement.reduce_op != "sum":
             raise CannotFollow(f"a gradient has the placement {placement}")
         if not placement.is_replicate():
             index[axis] = slice(None)

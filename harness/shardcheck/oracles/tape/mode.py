@@ -31,6 +31,7 @@ from shardcheck.oracles.tape.operators import (
     Kwargs,
     by_name,
     generator_of,
+    inner_tensors,
     is_differentiable,
     is_strided,
     is_wrapper,
@@ -40,6 +41,7 @@ from shardcheck.oracles.tape.operators import (
     written_by,
 )
 from shardcheck.oracles.tape.recording import Recording
+from shardcheck.oracles.tape.reductions import reduction_of
 from shardcheck.patching.user_code import current_user_line, user_lines
 
 
@@ -60,6 +62,7 @@ class TapeMode(TorchDispatchMode):
         self.is_over = False
         self._call_key = call_key
         self._is_handing_over = False
+        self._reduction: str | None = None  # Of the functional collective that is running.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -82,6 +85,8 @@ class TapeMode(TorchDispatchMode):
         if not given or any(tensor.is_meta or type(tensor) is FakeTensor for tensor in given):
             return op(*args, **kwargs)
         if any(map(is_wrapper, given)):
+            if op is torch.ops.aten.detach.default:
+                return self._detached(given[0])
             with self._opened(given):  # A DTensor's operator is local operators and collectives.
                 self._is_handing_over = True
                 return op(*args, **kwargs)
@@ -95,12 +100,20 @@ class TapeMode(TorchDispatchMode):
             return self._in_place(op, args, kwargs, given)
         return self._functional(op, args, kwargs, given)
 
+    def _detached(self, wrapper: Tensor) -> Tensor:
+        """Not opened, since torch 2.8 would show the mode a detach of the result, without end."""
+        result: Tensor = torch.ops.aten.detach.default(wrapper)
+        for base, view in zip(inner_tensors(wrapper), inner_tensors(result), strict=True):
+            self.flow.viewed(base, [view], is_detach=False)
+        return result
+
     def _custom(self, op: Any, args: Args, kwargs: Kwargs, given: Sequence[Tensor]) -> Any:
         """Functional collectives, FSDP's copies, and operators that the replay would not have."""
         backend = DispatchKey.CUDA if any(tensor.is_cuda for tensor in given) else DispatchKey.CPU
         for key in (backend, DispatchKey.CompositeExplicitAutograd):
             if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
                 with self._opened(given):
+                    self._reduction = by_name(op, args, kwargs).get("reduce_op")
                     return op._op_dk(key, *args, **kwargs)
         return op(*args, **kwargs)
 
@@ -115,7 +128,7 @@ class TapeMode(TorchDispatchMode):
             finally:
                 torch._C._pop_torch_dispatch_stack(None)
                 self.flow.depth -= 1
-                self._is_handing_over = False
+                self._is_handing_over, self._reduction = False, None
 
     def _functional(self, op: Any, args: Args, kwargs: Kwargs, given: Sequence[Tensor]) -> Any:
         random_state = _random_state(op, given)
@@ -248,7 +261,7 @@ class TapeMode(TorchDispatchMode):
         group = dist.ProcessGroup.unbox(given["process_group"])
         options = {key: given[key] for key in ("root_rank", "input_split_sizes") if key in given}
         if "reduce_op" in given:
-            options["reduction"] = given["reduce_op"].op()
+            options["reduction"] = reduction_of(given["reduce_op"], self._reduction)
         if "src" in given:
             options["root_rank"] = given["src"]
         functions = filter(is_custom, self.flow.functions[-1:])
@@ -269,8 +282,11 @@ def use_mode(mode: TapeMode | None) -> None:
     if torch.is_inference_mode_enabled():
         return  # On leaving, it restores the dispatch keys, which would no longer fit the stack.
     count = torch._C._len_torch_dispatch_stack()
-    stack = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
-    others = [each for each in reversed(stack) if not isinstance(each, TapeMode)]
+    # Held first: torch 2.8 frees a mode that only the stack refers to, and then returns it.
+    stack = [torch._C._get_dispatch_stack_at(index) for index in range(count)]
+    for _ in stack:
+        torch._C._pop_torch_dispatch_stack(None)
+    others = [each for each in stack if not isinstance(each, TapeMode)]
     for each in [mode, *others] if mode else others:
         torch._C._push_on_torch_dispatch_stack(each)
 
