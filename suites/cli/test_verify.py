@@ -15,7 +15,8 @@ from fixtures.versions import needs
 from shardcheck.cli.main import execute
 
 NINE_CHECKS = {
-    *("loss-curve", "gradients-arrive", "weights-change", "gradients-match", "updates-match"),
+    *("loss-curve", "gradients-arrive", "weights-change", "gradients-match"),
+    *("true-gradient", "updates-match"),
     *("ranks-agree", "sharded", "finite", "completes"),
 }
 SCENARIOS = """

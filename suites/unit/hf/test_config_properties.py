@@ -41,5 +41,6 @@ def test_any_value_at_any_key_is_read_or_refused(tmp_path_factory, name, fsdp, d
     path.write_text(dump(content, sort_keys=False))
     with contextlib.suppress(BadInput):
         config = read_config(path, fsdp=fsdp)
-        assert 1 <= config.world_size <= 4
+        # At most two ranks along each of a mesh's four dimensions.
+        assert 1 <= config.world_size <= 16
         assert all(isinstance(value, str) for value in config.environment.values())

@@ -92,7 +92,9 @@ class OpenStep:
         """`call` is given if the update is to be replayed too."""
         for name in names:
             held, parameter = self.held.get(name), self._inventory.parameters[name]
-            if held and held.leaf and not held.is_stepped:
+            if held and not parameter.handle.requires_grad and _gradient(parameter) is None:
+                held.leaf = None  # It is frozen, although FSDP1's view of it requires a gradient.
+            elif held and held.leaf and not held.is_stepped:
                 self._note_received(held, parameter)
                 held.weight = _weight(parameter).clone() if call else None
         self.optimizers += [call] if call else []
