@@ -63,6 +63,9 @@ def run(cli):
         report = json.loads(Path("report.json").read_text())
         assert report["steps"] == 3, done.stdout
         assert report["checks"]["gradients-match"] == ("fail" if fault else "pass"), done.stdout
+        if not fault:
+            warned = [each for each in report["findings"] if each["check"] == "true-gradient"]
+            assert (report["checks"]["true-gradient"], warned) == ("pass", []), done.stdout
         return report
 
     return check
