@@ -49,6 +49,7 @@ def test_a_scale_that_the_program_gave_one_parameter_itself_is_fine():
         (1 / 2, 1, "2 times too small, which is the number of ranks\n"),
         (3, 3, "3 times too large, which is the number of micro-batches\n"),
         (2, 2, "the number of ranks or of micro-batches\n"),
+        (4, 2, "the number of ranks times that of micro-batches\n"),
     ],
 )
 def test_a_factor_that_counts_ranks_or_micro_batches_is_a_warning(factor, micro_batches, words):

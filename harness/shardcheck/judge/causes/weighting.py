@@ -28,7 +28,9 @@ def wrong_factors(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     replayed = evidence.replayed[0]
     counts = [("ranks", factor.may_be_ranks), ("micro-batches", factor.may_be_micro_batches)]
-    of_what = " or of ".join(name for name, holds in counts if holds)
+    is_product = factor.whole > replayed.micro_batches
+    joint = " times that of " if is_product else " or of "
+    of_what = joint.join(name for name, holds in counts if holds)
     fit, term = next(iter(replayed.fits.values())), replayed.terms[0]
     location = fit.reduced_at or fit.scaled_at or next(iter(term.callers), None)
     if fit.reduced_at:
