@@ -35,6 +35,8 @@ def attend_on_dtensors() -> None:
 def _flash(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[DTensor, ...]:
     """DTensor's handler for the fused kernel and its backward."""
     given = _by_name(op, args, kwargs)
+    # Otherwise `redistribute` calls `detach_` here, for which torch 2.8 has no sharding rule.
+    given |= {name: each.detach() for name, each in given.items() if isinstance(each, DTensor)}
     mesh = _mesh_of(given)
     if ring := _ring_for(given):
         placements = given["query"].placements
