@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hypothesis import Phase, event, given, settings
+from hypothesis import Phase, event, example, given, settings
 from hypothesis import strategies as st
 
 from fixtures.generated import FAULTS, LOOPS, OPTIMIZERS, Generated, SetUp, Shape, with_fault
@@ -12,7 +12,9 @@ from shardcheck.strategies import wrap_policies
 
 # Each example launches real ranks, so shrinking one takes minutes.
 is_quick = settings.get_current_profile_name() == "quick"
-launching = settings(max_examples=5, phases=[Phase.generate]) if is_quick else settings()
+launching = (
+    settings(max_examples=5, phases=[Phase.explicit, Phase.generate]) if is_quick else settings()
+)
 
 shapes = st.builds(
     Shape,
@@ -64,6 +66,9 @@ def mesh_set_ups(draw):
 
 # A mesh costs several times as much to check, so about one set-up in four has one.
 @launching
+@example(
+    MeshSetUp(8, 4, 12, "Schedule1F1B", 2, True, False, "Adam", clips=False, micro_batches=1)
+).via("two stages' norms that are equal after the first step")
 @given(st.integers(0, 3).flatmap(lambda draw: mesh_set_ups() if draw == 3 else set_ups()))
 def test_a_correct_set_up_passes(set_up):
     if isinstance(set_up, SetUp):

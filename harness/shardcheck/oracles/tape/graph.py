@@ -195,7 +195,7 @@ class Held:
     region: Region
     digest: int
     is_uniform: bool
-    """All its elements are equal, as those of a new bias are."""
+    """All its elements were equal at first, as those of a new bias are."""
     spread_over: tuple[int, ...] | None
     """The ranks of its mesh, or of FSDP's or DDP's group. Those with its region are replicas."""
     is_fsdp_shard: bool

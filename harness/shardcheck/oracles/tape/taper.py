@@ -59,6 +59,7 @@ class Taper(Oracle):
         self._carried: tuple[Recording, dict[str, Held]] | None = None
         self._calls = Counter[Hashable]()
         self._last_call: Hashable = None
+        self._uniform: set[str] = set()
         self._saved_steps = self._saved_bytes = 0
         self._is_done = self._steps_in_backward = False
         patch(torch.autograd, "_engine_run_backward", self._run_backward)
@@ -221,6 +222,10 @@ class Taper(Oracle):
         self._step = self._carried = None
 
     def _save(self, step: OpenStep, point: ComparisonPoint) -> None:
+        # Adam's first update is +lr or -lr, so short vectors of ones can stay equal by chance.
+        self._uniform.update(name for name, held in step.held.items() if held.is_uniform)
+        for name in self._uniform & step.held.keys():
+            step.held[name].is_uniform = True
         tape = StepTape(
             step.recording.nodes,
             step.losses,
