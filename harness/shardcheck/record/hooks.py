@@ -79,6 +79,9 @@ def _ignore_shape_inference(stages: Any, recorder: "Recorder") -> None:
     """A stage learns its shapes by running the model and the loss on uninitialised tensors."""
 
     def infer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(stages.PipelineStage, "_shape_inference"):
+            # Older versions of torch keep what FSDP gathers here for the first step.
+            recorder.before_prefetch()
         with recorder.tracing():
             return original(*args, **kwargs)
 
