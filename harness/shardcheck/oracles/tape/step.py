@@ -13,6 +13,7 @@ from shardcheck.oracles.tape.graph import Edits, Held, Leaf, Loss, OptimizerCall
 from shardcheck.oracles.tape.mode import TapeMode
 from shardcheck.oracles.tape.operators import inner_tensors
 from shardcheck.parallel.parameters import LocalParameter
+from shardcheck.record.autograd import in_backward
 from shardcheck.record.inventory import Inventory
 
 
@@ -108,7 +109,8 @@ class OpenStep:
             held.edits = Edits(is_rewritten=held.is_rewritten)
             return
         is_unchanged = reduced is not None and gradient.equal(reduced)
-        held.edits = self._edits_of(gradient) or Edits(is_foreign=not is_unchanged)
+        is_foreign = not (is_unchanged or in_backward())  # There it comes straight from autograd.
+        held.edits = self._edits_of(gradient) or Edits(is_foreign=is_foreign)
         held.received = reduced if is_unchanged or held.edits.is_rewritten else gradient.clone()
         held.is_rewritten = held.edits.is_rewritten
         if held.is_rewritten and self.mode.edits and (kept := self.mode.edits.original(gradient)):
