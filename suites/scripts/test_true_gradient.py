@@ -14,7 +14,10 @@ FAULTS = set_ups(
     "gradient_faults.py",
     {"adds_a_bias_on_every_rank", "divides_by_ranks_again", "clips_each_stage_apart"},
 )
-HABITS = set_ups("gradient_habits.py", {"reverses_one_use_of_a_tensor", "writes_into_slices"})
+HABITS = set_ups(
+    "gradient_habits.py",
+    {"reverses_one_use_of_a_tensor", "upcasts_flat_parameters", "writes_into_slices"},
+)
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.optim import Optimizer
 
@@ -65,6 +66,7 @@ class Taper(Oracle):
         patch(torch.autograd, "_engine_run_backward", self._run_backward)
         patch(FSDPParamGroup, "unshard", self._unshard)
         patch(FSDPParamGroup, "post_backward", self._reduce)
+        patch(FlatParamHandle, "_writeback_tensor", _write_back)
         patch(dist.Work, "wait", _untaped)
         watch_custom_gradients(self)
 
@@ -247,6 +249,17 @@ class Taper(Oracle):
         self._saved_bytes += step.recording.nbytes * self._rank.world_size
         wanted = self._steps_beside_reference if self._has_reference else STEPS
         self._is_done = self._saved_steps >= wanted or self._saved_bytes > _ENOUGH_BYTES
+
+
+def _write_back(original: Function, handle: Any, source: Any, flat: Any, /, *args: Any) -> None:
+    """After accelerate has upcast a flat parameter, FSDP1 copies the same weights into it again.
+
+    The tape already has them there as parameters, and would take the copy for a constant.
+    """
+    if source is not None and flat is handle.flat_param and source.dtype != flat.dtype:
+        _untaped(original, handle, source, flat, *args)
+    else:
+        original(handle, source, flat, *args)
 
 
 def _untaped(original: Function, /, *args: Any, **kwargs: Any) -> Any:
