@@ -1,7 +1,6 @@
 """Mistakes in how much the ranks, the micro-batches and the tokens count in the gradient."""
 
 import math
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -133,9 +132,10 @@ def _on_the_tape(evidence: Evidence) -> Iterator[Diagnosis]:
     is_bias = (
         len(steps) >= _FEWEST_STEPS and len(fullest) == 1 and is_far and min(ratios) >= _BIASED
     )
-    first = sorted(steps[0], key=lambda term: term.rank)
-    location = next(iter(first[0].callers), None)
-    is_by_rank = len(first) == len(tokens[0])
+    most_uneven = ratios.index(max(ratios))
+    shown = sorted(steps[most_uneven], key=lambda term: term.rank)
+    location = next(iter(shown[0].callers), None)
+    is_by_rank = len(shown) == len(tokens[most_uneven])
     who = "rank" if is_by_rank else "micro-batch"
     # With `--joined`, the user has asked for the gradient of one process.
     joined = evidence.one_process
@@ -144,9 +144,8 @@ def _on_the_tape(evidence: Evidence) -> Iterator[Diagnosis]:
         "joined-batch" if is_error else "true-gradient",
         f"The {'ranks' if is_by_rank else 'micro-batches'}' tokens are weighted unequally\n"
         f"Each {who} takes its own mean{at(location)}, "
-        f"at first over {listed(term.tokens for term in first[:8])} tokens.\n"
-        f"In a typical step one token weighs {statistics.median(ratios):.2g} times "
-        "as much as another.",
+        f"in the most uneven step over {listed(term.tokens for term in shown[:8])} tokens.\n"
+        f"There one token weighs {max(ratios):.1f} times as much as another.",
         explains={"joined-batch"},
         severity="error" if is_error else "warning",
         rank=fullest.pop() if is_bias else None,

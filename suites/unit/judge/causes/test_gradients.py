@@ -152,6 +152,12 @@ def test_uneven_tokens_that_may_be_noise_are_a_warning(counts):
     assert (case.report().verdict, "joined-batch" in case.report().checks) == ("pass", False)
 
 
+def test_the_warning_gives_the_step_that_caused_it():
+    found = with_tokens([(100, 101), (100, 160), (102, 100)]).finding()
+    assert "over 100 and 160 tokens" in found.message
+    assert "1.6 times" in found.message
+
+
 def test_tokens_that_are_nearly_even_are_fine():
     assert with_tokens([(100, 109)] * 4).is_clean()
 
