@@ -19,30 +19,24 @@ _cpu_group: dist.ProcessGroup | None = None
 
 
 def join_default_group(backend: str, store: dist.Store, rank: int, world_size: int) -> None:
-    global _store
+    global _store, _cpu_group
     _store = store
     _init(backend, store=store, rank=rank, world_size=world_size)
-    if "gloo" not in backend:
-        open_cpu_group()
-
-
-def open_cpu_group() -> None:
-    global _cpu_group
+    # NCCL takes no CPU tensors. And on the default group, a collective that the program calls on
+    # one rank alone would pair up with one of ours.
     _cpu_group = dist.new_group(backend="gloo", timeout=_NEVER)
 
 
 def remake_default_group(backend: str) -> None:
     """Every rank must call this, before the program has a group of its own."""
-    global _cpu_group
     assert _store is not None
     rank, world_size = dist.get_rank(), dist.get_world_size()
     _destroy()
-    _cpu_group = None
     join_default_group(backend, dist.PrefixStore("remade", _store), rank, world_size)
 
 
 def cpu_group() -> dist.ProcessGroup | None:
-    """All ranks, for CPU tensors and objects. None is the default group."""
+    """All ranks, for our own CPU tensors and objects."""
     return _cpu_group
 
 

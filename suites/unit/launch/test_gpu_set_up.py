@@ -132,7 +132,6 @@ def test_full_tensor_works_without_the_coalesced_all_gather():
 
 def test_our_own_cpu_tensors_stay_off_the_default_group():
     def build():
-        groups.open_cpu_group()
         for name in ("all_reduce", "all_gather_object", "broadcast"):
             setattr(dist, name, functools.partial(needing_a_group, getattr(dist, name)))
         return Decoder()
