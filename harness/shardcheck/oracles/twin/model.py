@@ -31,7 +31,8 @@ class Fusion:
 
     def order(self, ranks: int) -> Tensor:
         """The rows that make up each part in turn, if every rank cuts its own shard alike."""
-        rows = torch.arange(sum(self.sizes)).view(ranks, -1)
+        # No -1 in the shape, since `MoreHeads` may be applied and would take this for heads.
+        rows = torch.arange(sum(self.sizes)).view(ranks, sum(self.sizes) // ranks)
         parts = rows.split([size // ranks for size in self.sizes], dim=1)
         return torch.cat([part.flatten() for part in parts])
 
