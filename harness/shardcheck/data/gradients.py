@@ -150,7 +150,8 @@ class Replayed:
         totals: dict[object, float] = {}
         for term in self.terms:
             totals[term.callers] = totals.get(term.callers, 0.0) + term.total
-        return sorted(map(abs, totals.values()), reverse=True)
+        # Two means on one line may cancel, as in a Wasserstein critic's loss.
+        return sorted((abs(total) for total in totals.values() if total), reverse=True)
 
     @cached_property
     def scale(self) -> float:
