@@ -49,10 +49,17 @@ def test_three_ranks_pass_with_sizes_that_do_not_divide(name):
 
 
 @pytest.mark.parametrize(
-    "name", set_ups("habits.py", {"loads_into_a_meta_model", "makes_up_data_after_initialising"})
+    "name",
+    set_ups(
+        "habits.py",
+        {"compiles_in_place", "loads_into_a_meta_model", "makes_up_data_after_initialising"},
+    ),
 )
 def test_what_people_do_around_a_loop_raises_no_alarm(name):
-    report = check("habits.py", name, strict=True)
+    report = check("habits.py", name)
 
     assert report.ok, str(report)
+    # Each rank's mean over its own tokens is usual, and does weigh them unequally.
+    warnings = ["uneven-token-mean"] if name == "pads_its_batches" else []
+    assert [finding.cause for finding in report.findings] == warnings, str(report)
     assert report.steps == 4

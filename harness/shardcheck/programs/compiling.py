@@ -1,8 +1,9 @@
 """Lets `torch.compile` really compile in a rank, where it otherwise does nothing."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -121,3 +122,22 @@ def hide_from_dynamo(recorder: Recorder) -> None:
         is_inlined = args[0] if args else kwargs.get("is_inlined_call")
         is_ours = isinstance(target, CodeType) and target.co_filename.startswith(OUR_FOLDER)
         return (is_ours and not is_inlined) or original(target, *args, **kwargs)
+
+
+def keep_modes_across_compiled_calls() -> None:
+    """An oracle's dispatch mode may start or end inside a compiled call, even an eager one.
+
+    On its way out the call restores the dispatch keys that it found, which then miss that change.
+    """
+
+    @patched(torch._C, "_ForceDispatchKeyGuard")
+    @contextlib.contextmanager
+    def restore_keys(original: Function, /, *args: Any) -> Iterator[None]:
+        had_modes = torch._C._len_torch_dispatch_stack() > 0
+        try:
+            with original(*args):
+                yield
+        finally:
+            if (has_modes := torch._C._len_torch_dispatch_stack() > 0) != had_modes:
+                for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
+                    torch._C._dispatch_tls_set_dispatch_key_included(key, has_modes)

@@ -15,7 +15,11 @@ from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
 from shardcheck.oracles.reference.replicas import Replicas
 from shardcheck.oracles.tape.taper import Taper
 from shardcheck.parallel.fsdp_on_cpu import complete_gloo, enable_fsdp_on_cpu, set_ranks_per_node
-from shardcheck.programs.compiling import Compilation, hide_from_dynamo
+from shardcheck.programs.compiling import (
+    Compilation,
+    hide_from_dynamo,
+    keep_modes_across_compiled_calls,
+)
 from shardcheck.programs.size_limit import total_memory
 from shardcheck.record.oracle import Oracle
 from shardcheck.record.probes import IN_FSDP_RUN, IN_REFERENCE
@@ -56,6 +60,7 @@ class Run:
 
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
+        keep_modes_across_compiled_calls()
         probes = IN_REFERENCE if self.plain else (*IN_FSDP_RUN, *self.program.probes)
         compilation = [Compilation(rank, self.compile)] if self.compile else []
         recorder = Recorder(rank, [*self._oracles(rank), *compilation], probes)
