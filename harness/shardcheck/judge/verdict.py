@@ -77,7 +77,7 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
     results: dict[CheckName, Iterator[Symptom] | None] = {
         "loss-curve": _loss_curve(evidence) if compared else None,
         "gradients-arrive": checks.gradients_arrive(evidence) if stepped else None,
-        "weights-change": checks.weights_change(evidence) if stepped else None,
+        "weights-change": _weights_change(evidence) if stepped else None,
         "gradients-match": checks.gradients_match(evidence) if compared_gradients else None,
         "true-gradient": true_gradient(evidence),
         "updates-match": checks.updates_match(evidence) if compared else whole_updates(evidence),
@@ -103,6 +103,12 @@ def _loss_curve(evidence: Evidence) -> Iterator[Symptom] | None:
     steps = (evidence.optimizer_steps[number] for number in evidence.compared_steps)
     is_finite = all(math.isfinite(step.loss) for ranks in steps for step in ranks)
     return iter(symptoms) if symptoms or is_finite else None
+
+
+def _weights_change(evidence: Evidence) -> Iterator[Symptom] | None:
+    """Weights that stood still may be excused, as in a warm-up, but they cannot pass."""
+    symptoms = list(checks.weights_change(evidence))
+    return iter(symptoms) if symptoms or evidence.moved else None
 
 
 def _unreported_traceback(evidence: Evidence, findings: Sequence[Finding]) -> str:

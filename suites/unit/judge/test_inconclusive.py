@@ -72,6 +72,8 @@ def test_a_script_that_only_calls_backward_does_not_pass():
         run.no_optimizer()
         run.no_update(*NAMES)
     assert "before any optimizer step" in doubt(case)
+    checks = case.report().checks
+    assert (checks["weights-change"], checks["updates-match"]) == ("skipped", "skipped")
 
 
 def test_a_script_may_update_its_weights_by_hand():
@@ -95,6 +97,7 @@ def static_at(*rates, below_base=False):
 )
 def test_steps_that_move_nothing_before_the_rate_has_risen_do_not_pass(case):
     assert "learning rate of 0" in doubt(case)
+    assert case.report().checks["weights-change"] == "skipped"
 
 
 def test_steps_that_move_nothing_at_the_full_rate_are_a_static_model():
