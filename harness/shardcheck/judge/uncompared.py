@@ -16,9 +16,7 @@ def uncompared(evidence: Evidence) -> dict[CheckName, str]:
     reasons: dict[CheckName, str] = {}
     if not evidence.comparisons:
         return reasons
-    if evidence.never_stepped:
-        reasons["updates-match"] = "No update was compared, since no weight changed."
-    elif faint := _faint_updates(evidence):
+    if faint := _faint_updates(evidence):
         reasons["updates-match"] = (
             f"The updates of {subject(faint)} are too small to be told from rounding, so a wrong "
             "one could go unseen. Check more steps, or with a higher rate or no warm-up."

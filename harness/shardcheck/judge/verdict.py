@@ -75,9 +75,9 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
     compared_gradients = compared or evidence.mismatches
     is_excused = excuse(evidence) is not None
     results: dict[CheckName, Iterator[Symptom] | None] = {
-        "loss-curve": _loss_curve(evidence) if compared else None,
+        "loss-curve": checks.loss_curve(evidence) if compared else None,
         "gradients-arrive": checks.gradients_arrive(evidence) if stepped else None,
-        "weights-change": _weights_change(evidence) if stepped else None,
+        "weights-change": checks.weights_change(evidence) if stepped else None,
         "gradients-match": checks.gradients_match(evidence) if compared_gradients else None,
         "true-gradient": true_gradient(evidence),
         "updates-match": checks.updates_match(evidence) if compared else whole_updates(evidence),
@@ -86,6 +86,11 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         "finite": checks.finite(evidence) if stepped else None,
         "completes": None if is_excused else endings.failures(evidence.fsdp, "completes"),
     }
+    if not _has_finite_losses(evidence):  # NaN equals nothing, so it proves no match.
+        results["loss-curve"] = _may_only_fail(results["loss-curve"])
+    if not evidence.moved:
+        results["weights-change"] = _may_only_fail(results["weights-change"])
+        results["updates-match"] = _may_only_fail(results["updates-match"])
     if evidence.twin:
         results["forward-matches"] = forward_matches(evidence.twin)
     if evidence.resumption:
@@ -97,18 +102,15 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
     return results
 
 
-def _loss_curve(evidence: Evidence) -> Iterator[Symptom] | None:
-    """NaN equals nothing, so a curve that has one can fail, but cannot pass."""
-    symptoms = list(checks.loss_curve(evidence))
+def _may_only_fail(found: Iterator[Symptom] | None) -> Iterator[Symptom] | None:
+    """A check that had too little to look at is skipped, unless it found a fault even so."""
+    symptoms = list(found or ())
+    return iter(symptoms) if symptoms else None
+
+
+def _has_finite_losses(evidence: Evidence) -> bool:
     steps = (evidence.optimizer_steps[number] for number in evidence.compared_steps)
-    is_finite = all(math.isfinite(step.loss) for ranks in steps for step in ranks)
-    return iter(symptoms) if symptoms or is_finite else None
-
-
-def _weights_change(evidence: Evidence) -> Iterator[Symptom] | None:
-    """Weights that stood still may be excused, as in a warm-up, but they cannot pass."""
-    symptoms = list(checks.weights_change(evidence))
-    return iter(symptoms) if symptoms or evidence.moved else None
+    return all(math.isfinite(step.loss) for ranks in steps for step in ranks)
 
 
 def _unreported_traceback(evidence: Evidence, findings: Sequence[Finding]) -> str:
