@@ -118,6 +118,11 @@ class Trace:
     def first(self, kind: type[Fact]) -> Fact | None:
         return next(self.each(kind), None)
 
+    @property
+    def whole(self) -> "Trace":
+        """This trace with what happened after the compared steps, while the script wound down."""
+        return self
+
     @cached_property
     def layout(self) -> Layout:
         """The layout at the last step. A model that is wrapped after that step was not trained.

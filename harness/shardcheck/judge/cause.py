@@ -32,7 +32,8 @@ _HealthCheck = Literal[
     "true-gradient", "gradients-arrive", "weights-change", "ranks-agree", "finite", "completes"
 ]
 _FeatureCheck = Literal["sharded", "checkpointing", "precision", "resume", "joined-batch"]
-CheckName = Literal[ComparisonCheck, _HealthCheck, _FeatureCheck, "forward-matches"]
+_JobCheck = Literal["saved", "data", "schedule"]
+CheckName = Literal[ComparisonCheck, _HealthCheck, _FeatureCheck, _JobCheck, "forward-matches"]
 """Every check that the judge reports. Only a diagnosis can fail `checkpointing` or `precision`."""
 
 # The usual values of `Diagnosis.explains`.

@@ -143,6 +143,8 @@ class Recorder:
             step = replace(step, moved={}, weights={})
         self.rank.emit(step)
         self._closed_steps += 1
+        for probe in self._probes:
+            probe.step = self._closed_steps + 1
         if self._closed_steps <= _STEADY_STEP:
             self.rank.emit(StepCollectives(tuple(self._collectives)))
         self._collectives.clear()

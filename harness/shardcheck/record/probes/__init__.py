@@ -3,17 +3,15 @@
 from shardcheck.record.probes.bypass import BypassProbe, OutputProbe
 from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
+from shardcheck.record.probes.clipping import ClippingProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
-from shardcheck.record.probes.loop import ClippingProbe, OptimizerStateProbe, SamplesProbe
+from shardcheck.record.probes.loop import OptimizerStateProbe
 from shardcheck.record.probes.meshes import MeshProbe
-from shardcheck.record.probes.optimizers import (
-    OptimizerProbe,
-    RateProbe,
-    RoundingProbe,
-    UnfreezeProbe,
-)
+from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
 from shardcheck.record.probes.probe import Probe
+from shardcheck.record.probes.samples import SamplesProbe
+from shardcheck.record.probes.schedule import RateProbe
 
 IN_FSDP_RUN: tuple[type[Probe], ...] = (
     BufferProbe,

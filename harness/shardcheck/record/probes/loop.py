@@ -1,8 +1,6 @@
 """Watches what a script's own loop does with its data, gradients and checkpoints."""
 
 import functools
-import zlib
-from operator import length_hint
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,41 +10,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.data import IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from shardcheck.data.facts import BlankOptimizer, Clipped, FirstSamples
+from shardcheck.data.facts import BlankOptimizer
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching import Function, patch, when_imported
 from shardcheck.patching.user_code import current_user_line
 from shardcheck.record.probes.probe import Probe
-
-
-class ClippingProbe(Probe):
-    """Notes each line that calls `nn.utils.clip_grad_norm_`, which under FSDP1 sees only shards."""
-
-    def set_up(self) -> None:
-        patch(nn.utils, "clip_grad_norm_", self._clip)
-
-    def _clip(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self.emit_once(Clipped(current_user_line()))
-        return original(*args, **kwargs)
-
-
-class SamplesProbe(Probe):
-    """Sees which samples a rank loads first. The stages of a pipeline must load the same."""
-
-    def set_up(self) -> None:
-        self._has_seen = False
-        patch(_BaseDataLoaderIter, "_next_index", self._next_index)
-
-    def _next_index(self, original: Function, iterator: Any) -> Any:
-        indices = original(iterator)
-        if not (self._has_seen or isinstance(iterator._dataset, IterableDataset)):
-            self._has_seen = True
-            size, digest = length_hint(iterator._dataset), zlib.crc32(repr(indices).encode())
-            self.emit(FirstSamples(size, digest, current_user_line()))
-        return indices
 
 
 class OptimizerStateProbe(Probe):

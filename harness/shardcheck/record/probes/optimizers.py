@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardcheck.data.facts import OptimizerSeen, Rates, RoundedAwayUpdates, Unfrozen, Wrapped
+from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
 from shardcheck.data.finding import Location
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching.user_code import current_user_line, is_called_from
@@ -68,37 +68,12 @@ def _hyperparameters(group: dict[str, object]) -> dict[str, object]:
     }
 
 
-class RateProbe(Probe):
-    """Notes each parameter's learning rate at each step."""
-
-    def set_up(self) -> None:
-        self._step = 1
-
-    def after_step(self) -> None:
-        self._step += 1
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        rates, are_below_base = {}, False
-        for group in optimizer.param_groups:
-            if isinstance(group.get("lr"), int | float | Tensor):
-                rate = float(group["lr"])
-                rates.update(dict.fromkeys(group["params"], rate))
-                are_below_base |= rate < float(group.get("initial_lr") or 0)
-        handles = ((name, each.handle) for name, each in self.inventory.parameters.items())
-        if by_name := {name: rates[handle] for name, handle in handles if handle in rates}:
-            self.emit(Rates(self._step, by_name, are_below_base))
-
-
 class UnfreezeProbe(Probe):
     """Sees parameters that were frozen at their first forward and become trainable later."""
 
     def set_up(self) -> None:
         self._frozen: list[str] = []
         self._has_run: set[str] = set()
-        self._step = 1
-
-    def after_step(self) -> None:
-        self._step += 1
 
     def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
         self._frozen, self._has_run = [], set()
@@ -115,7 +90,7 @@ class UnfreezeProbe(Probe):
         present = (name for name in self._frozen if name in self.inventory.parameters)
         if thawed := tuple(filter(self._is_trainable, present)):
             self._frozen = [name for name in self._frozen if name not in thawed]
-            self.emit_once(Unfrozen(thawed, self._step))
+            self.emit_once(Unfrozen(thawed, self.step))
 
     def _is_trainable(self, name: str) -> bool:
         parameter = self.inventory.parameters[name]

@@ -15,11 +15,13 @@ class Probe:
     """Watches for one kind of fact, and changes nothing in the run.
 
     The recorder calls the event methods (see [Note: The life of a step]), and sets `inventory`
-    before each call of `start`.
+    before each call of `start`, and `step` after each step.
     """
 
     def __init__(self, emit: Emit, own_code: Callable[[], AbstractContextManager[None]]) -> None:
         self.inventory = Inventory({})
+        self.step = 1
+        """The number of the step that is under way. Each model's steps count from 1."""
         self.emit = emit
         self.own_code = own_code
         """Surrounds what a probe does in a patch or a hook, where the recorder has not."""
