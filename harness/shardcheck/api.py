@@ -20,6 +20,7 @@ from shardcheck.launch.protocol import Job
 from shardcheck.launch.torchrun import is_rank_zero, is_under_torchrun
 from shardcheck.options import Backend, Device, Load, Options, Workload
 from shardcheck.plan.gate import Gate
+from shardcheck.programs.script.extent import Extent, resume_arguments, split_arguments
 from shardcheck.programs.script.launch import LaunchLine, is_python, launcher_at
 from shardcheck.programs.script.source import ScriptCommand, find_script
 from shardcheck.report import annotations, summary
@@ -82,6 +83,8 @@ def verify_script(
     shrink: bool = False,
     shrink_set: Mapping[str, object] | None = None,
     joined: bool = False,
+    finish: bool = True,
+    resume: bool | Sequence[object] = False,
     world_size: int | None = None,
     steps: int | None = None,
     backend: Backend | None = None,
@@ -96,8 +99,10 @@ def verify_script(
     """Run a script's first optimizer steps with FSDP and without, as `shardcheck run` does.
 
     With `module`, `script` is a module's name. `joined` also compares the first step with one
-    process on all the ranks' batches. A script that is missing, has a syntax error or needs more
-    memory than there is raises `BadInput`.
+    process on all the ranks' batches. Unless `finish` is false, the script is then wound down to
+    its evaluation, its save and its end. `resume` launches it again on what it saved; a list gives
+    that launch more arguments. A script that is missing, has a syntax error or needs more memory
+    than there is raises `BadInput`.
     """
     if isinstance(args, str):
         raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
@@ -108,7 +113,8 @@ def verify_script(
     config_file = None if config is None else os.fspath(config)
     sizes = dict(shrink_set or {})
     command = ScriptCommand(found, tuple(map(str, args)), config_file, shrink or bool(sizes), sizes)
-    return published(check(jobs.ScriptJob(command, options, joined=joined), gate))
+    extent = Extent(joined, finish, resume_arguments(resume))
+    return published(check(jobs.ScriptJob(command, options, extent=extent), gate))
 
 
 def make_plan(

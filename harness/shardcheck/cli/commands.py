@@ -56,6 +56,9 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
 @click.option("--shrink", is_flag=True, help="Make the script's models tiny and random.")
 @click.option("--shrink-set", multiple=True, metavar="NAME=VALUE", help="Shrink, and set a size.")
 @click.option("--joined", is_flag=True, help="Also compare with one process on all the batches.")
+@click.option("--no-finish", is_flag=True, help="End at the last compared step.")
+@click.option("--resume", is_flag=True, help="Launch again on what was saved, and compare.")
+@click.option("--resume-args", metavar='"..."', help="--resume, with these arguments added.")
 @click.option("--show-output", is_flag=True, help="Print what the script printed.")
 @click.option("--log", type=click.Path(path_type=Path), help="Write what the script printed.")
 @fsdp_optional_flag
@@ -70,6 +73,9 @@ def run(
     shrink: bool,
     shrink_set: tuple[str, ...],
     joined: bool,
+    no_finish: bool,
+    resume: bool,
+    resume_args: str | None,
     show_output: bool,
     log: Path | None,
     launch_line: LaunchLine,
@@ -78,6 +84,7 @@ def run(
 ) -> int:
     """Run a training script's first steps with FSDP and without, and compare.
 
+    It then winds the script down, and checks its evaluation, what it saves and its end.
     Use it in place of torchrun or accelerate launch, or in front of them: their flags are taken as
     they are. All that follows SCRIPT is the script's.
     What the script writes, renames or deletes goes to a scratch folder.
@@ -87,7 +94,9 @@ def run(
     log = log if api.is_rank_zero() else None
     if log:
         files.require_writable(log)
-    report = outputs.run_job(api.jobs.ScriptJob(command, options, launch_line, joined))
+    added = resume if resume_args is None else api.split_arguments(resume_args)
+    extent = api.Extent(joined, not no_finish, api.resume_arguments(added))
+    report = outputs.run_job(api.jobs.ScriptJob(command, options, launch_line, extent))
     if show_output:
         show(coloured(report.output))
     try:

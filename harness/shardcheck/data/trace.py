@@ -1,5 +1,6 @@
 """What is recorded of one run: a few numbers for each parameter, step and rank."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,8 +8,9 @@ from itertools import chain
 from typing import Literal, TypeVar
 
 from shardcheck.data.events import Ending, RankLog
-from shardcheck.data.facts import Checkpointing
+from shardcheck.data.facts import Checkpointing, PretendGpu, Shrunk, Unmirrored
 from shardcheck.data.layout import Layout
+from shardcheck.data.progress import NextModel, WindingDown
 from shardcheck.data.topology import Topology
 
 Fact = TypeVar("Fact")
@@ -102,11 +104,38 @@ class Comparison:
 
 
 class Trace:
-    """The logs of all the ranks of one run."""
+    """The logs of all the ranks of one run, up to its last compared step."""
 
-    def __init__(self, ranks: Sequence[RankLog]) -> None:
-        self.ranks = ranks
-        self.world_size = len(ranks)
+    def __init__(self, ranks: Sequence[RankLog], last_step: float | None = None) -> None:
+        """By default the last step is the one after which the script began to wind down."""
+        self._logs, self.world_size = ranks, len(ranks)
+        marks = (each for log in ranks for each in log.events if isinstance(each, WindingDown))
+        mark = next(marks, None)
+        self.has_wound_down = mark is not None
+        self._last_step = last_step or (mark.after if mark else math.inf)
+        self.ranks = [_up_to(self._last_step, log) for log in ranks]
+
+    @cached_property
+    def whole(self) -> "Trace":
+        """This trace with what happened after the compared steps, while the script wound down."""
+        return self if self._last_step == math.inf else Trace(self._logs, math.inf)
+
+    def through(self, step: int) -> "Trace":
+        """This trace as if the steps up to that one had been asked for."""
+        return Trace(self._logs, step)
+
+    def of_model(self, index: int) -> "Trace":
+        """The part in which the script trains one of its models. The first has the index 0."""
+        return Trace([_of_model(index, log) for log in self._logs])
+
+    @property
+    def models(self) -> int:
+        return 1 + min(len(self.whole.of_rank(rank, NextModel)) for rank in range(self.world_size))
+
+    def as_finished(self, *facts: object) -> "Trace":
+        finished = Ending("finished")
+        logs = [replace(log, events=[*log.events, *facts], ending=finished) for log in self._logs]
+        return Trace(logs)
 
     def of_rank(self, rank: int, kind: type[Fact]) -> list[Fact]:
         return [event for event in self.ranks[rank].events if isinstance(event, kind)]
@@ -117,11 +146,6 @@ class Trace:
 
     def first(self, kind: type[Fact]) -> Fact | None:
         return next(self.each(kind), None)
-
-    @property
-    def whole(self) -> "Trace":
-        """This trace with what happened after the compared steps, while the script wound down."""
-        return self
 
     @cached_property
     def layout(self) -> Layout:
@@ -148,7 +172,7 @@ class Trace:
             return {n: replace(each, region=region_of(rank, n)) for n, each in samples.items()}
 
         logs = []
-        for rank, log in enumerate(self.ranks):
+        for rank, log in enumerate(self._logs):
             events = []
             for event in log.events:
                 if isinstance(event, Start):
@@ -157,7 +181,7 @@ class Trace:
                     event = replace(event, weights=moved(rank, event.weights))
                 events.append(event)
             logs.append(replace(log, events=events))
-        return Trace(logs)
+        return Trace(logs, self._last_step)
 
     @cached_property
     def steps(self) -> list[tuple[Step, ...]]:
@@ -172,7 +196,7 @@ class Trace:
 
     def step_in_progress(self, rank: int) -> int:
         """The number, from 1, of the step in which a rank that did not finish ended."""
-        return len(self.of_rank(rank, Step)) + 1
+        return len(self.whole.of_rank(rank, Step)) + 1
 
     @cached_property
     def checkpointing(self) -> Checkpointing:
@@ -207,3 +231,26 @@ class Trace:
     @property
     def finished(self) -> bool:
         return all(ending.kind == "finished" for ending in self.endings)
+
+
+def _up_to(step: float, log: RankLog) -> RankLog:
+    steps = 0
+    for index, event in enumerate(log.events):
+        steps += isinstance(event, Step)
+        if steps == step:
+            return replace(log, events=log.events[: index + 1])
+    return log
+
+
+def _of_model(index: int, log: RankLog) -> RankLog:
+    """A model's part begins after the last step of the one before, so it includes its set-up."""
+    starts, after_last_step = [0], 0
+    for position, event in enumerate(log.events):
+        if isinstance(event, Step):
+            after_last_step = position + 1
+        elif isinstance(event, NextModel):
+            starts.append(after_last_step)
+    start, end = [*starts, len(log.events), len(log.events)][min(index, len(starts)) :][:2]
+    lasting = [e for e in log.events[:start] if isinstance(e, PretendGpu | Shrunk | Unmirrored)]
+    ending = Ending("finished") if index + 1 < len(starts) else log.ending
+    return replace(log, events=[*lasting, *log.events[start:end]], ending=ending)

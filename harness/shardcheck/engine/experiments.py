@@ -14,8 +14,10 @@ from shardcheck.engine.compiling import with_compilation
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.judge.endings import culprit, describe
 from shardcheck.judge.evidence import Evidence, Expectations, Resumption
+from shardcheck.judge.scope import with_next_model
 from shardcheck.judge.true_gradient import overall_factor
 from shardcheck.judge.verdict import judge, needs_control
+from shardcheck.judge.winding_down import settled
 from shardcheck.launch.placement import Placement, on_working_devices
 from shardcheck.launch.protocol import announce, current_job
 from shardcheck.launch.rank import RankTask
@@ -74,6 +76,8 @@ class Check:
     options: Options
     expected: Expectations
     extras: Sequence[Experiment] = ()
+    whole_program: Program | None = None
+    """`program` without its stop, for the runs that are to reach a script's end."""
 
     @property
     def taped_steps(self) -> int:
@@ -85,11 +89,16 @@ class Check:
             placement, nccl_alone=self.expected.is_script, gpu_name=self.options.gpu_name
         )
         runner = Runner(self, placement)
-        leader = Run(self.program, taped_steps=0 if runner.why_no_tape else self.taped_steps)
-        evidence = runner.side_by_side("training with and without FSDP", leader, self.program)
-        for experiment in (_replay, _on_one_rank, *self.extras, _twin, _train_mode, _control):
-            evidence = experiment(runner, evidence)
-        report = judge(evidence, runner.blank_report)
+        program = self.whole_program or self.program
+        leader = Run(program, taped_steps=0 if runner.why_no_tape else self.taped_steps)
+        runs = runner.side_by_side("training with and without FSDP", leader, program)
+        first = (_replay, _on_one_rank, *self.extras, _twin, _train_mode)
+        evidence, report = _judged(runner, runs.of_model(0), first)
+        for index in range(1, runs.fsdp.models):
+            if not report.has_errors:
+                report = with_next_model(
+                    report, _judged(runner, runs.of_model(index), [_replay])[1]
+                )
         if self.options.compile:
             eager = replace(self, options=replace(self.options, compile=None))
             report = with_compilation(report, evidence, partial(eager.run, placement))
@@ -99,6 +108,19 @@ class Check:
         calls = sent[-1].calls if sent else None
         report = replace(report, plan=plan_from(evidence.layout, placement.world_size, calls))
         return report.with_parallelism(combined(evidence.fsdp.each(Parallelism)))
+
+
+def _judged(
+    runner: "Runner", evidence: Evidence, experiments: Sequence[Experiment]
+) -> tuple[Evidence, Report]:
+    for experiment in (*experiments, _control):
+        evidence = experiment(runner, evidence)
+    report = judge(evidence, runner.blank_report)
+    # Later steps earn no pass, but a fault that has shown in one of them is not kept back.
+    if not report.has_errors and (late := evidence.late_divergence):
+        longer = judge(_control(runner, evidence.through(late.step)), runner.blank_report)
+        report = longer if longer.has_errors else report
+    return evidence, report
 
 
 def _replay(runner: "Runner", evidence: Evidence) -> Evidence:
@@ -170,8 +192,12 @@ def _control(runner: "Runner", evidence: Evidence) -> Evidence:
     """Is a difference that has no known cause there between two runs without FSDP too?"""
     if not needs_control(judge(evidence, runner.blank_report)):
         return evidence
-    program, label = runner.check.program, "checking that the program is repeatable"
-    return replace(evidence, control=runner.side_by_side(label, Run(program, plain=True), program))
+    check, steps = runner.check, len(evidence.fsdp.steps)
+    is_late = evidence.model or steps > check.expected.steps
+    program = check.whole_program if is_late and check.whole_program else check.program
+    label = "checking that the program is repeatable"
+    control = runner.side_by_side(label, Run(program, plain=True), program)
+    return replace(evidence, control=control.of_model(evidence.model).through(steps))
 
 
 @dataclass(frozen=True)
@@ -217,7 +243,7 @@ class Runner:
 
     def side_by_side(self, label: str, leader: Run, reference: Program) -> Evidence:
         first, second = self.launch(label, leader, Run(reference, plain=True))
-        return Evidence(first, second, self.check.expected)
+        return settled(Evidence(first, second, self.check.expected))
 
     def launch(self, label: str, *runs: RankTask) -> list[Trace]:
         steps = 0
@@ -238,6 +264,6 @@ class Runner:
         traces = [Trace(ranks) for ranks in logs]
         for trace in traces:
             # A collective of ours fails by itself when another rank has died.
-            if (found := culprit(trace)) and found[1].kind == "bug":
+            if (found := culprit(trace)) and found[1].kind == "bug" and not trace.has_wound_down:
                 raise InternalError(found[1].traceback)
         return traces

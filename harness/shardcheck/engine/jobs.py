@@ -10,6 +10,7 @@ from shardcheck.engine.targets import Target
 from shardcheck.launch.protocol import announce
 from shardcheck.launch.torchrun import with_torchrun_world_size
 from shardcheck.options import Options, Workload
+from shardcheck.programs.script.extent import Extent
 from shardcheck.programs.script.launch import LaunchLine
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.report.model import Report
@@ -49,14 +50,14 @@ class ScriptJob:
     command: ScriptCommand
     options: Options
     line: LaunchLine = field(default_factory=LaunchLine)
-    joined: bool = False
+    extent: Extent = field(default_factory=Extent)
     warm = ("shardcheck.engine.scripts",)
 
     def run(self) -> Report:
         from shardcheck.engine.scripts import check_script
 
         options = with_torchrun_world_size(self.options)
-        return check_script(self.command, options, self.line, self.joined)
+        return check_script(self.command, options, self.line, self.extent)
 
 
 @dataclass(frozen=True)

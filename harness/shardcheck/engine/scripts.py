@@ -15,10 +15,12 @@ from shardcheck.judge.evidence import Expectations
 from shardcheck.launch.placement import on_working_devices
 from shardcheck.launch.protocol import announce
 from shardcheck.options import DEFAULT_STEPS, MAX_RANKS, Options
+from shardcheck.programs.script.extent import Extent
 from shardcheck.programs.script.launch import Launch, LaunchLine
 from shardcheck.programs.script.processes import OtherWorldSize
 from shardcheck.programs.script.program import ScriptProgram
 from shardcheck.programs.script.source import ScriptCommand
+from shardcheck.programs.script.winding_down import WindDown
 from shardcheck.report.model import Report
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ _RANKS_ONLY = {("num_processes",), ("num_machines",), ("gpu_ids",)}
 
 
 def check_script(
-    command: ScriptCommand, options: Options, line: LaunchLine, joined: bool
+    command: ScriptCommand, options: Options, line: LaunchLine, extent: Extent
 ) -> Report:
     launch = read_line(line, command.config)
     command = replace(command, launch=replace(launch, ranks=options.world_size or launch.ranks))
@@ -41,17 +43,22 @@ def check_script(
     ranks = asked or (config.world_size if config else RANKS * min(launch.nodes, RANKS))
     steps = options.steps or DEFAULT_STEPS
     expected = Expectations(
-        steps, is_third_party=True, is_script=True, fsdp_optional=options.fsdp_optional
+        steps,
+        is_third_party=True,
+        is_script=True,
+        finishes=extent.finish,
+        fsdp_optional=options.fsdp_optional,
     )
     program = ScriptProgram(command, steps, config)
-    extras = [partial(in_one_process, program)] if joined else []
-    check = Check(command.script.name, program, options, expected, extras)
+    extras = [partial(in_one_process, program)] if extent.joined else []
+    whole = replace(program, until=WindDown) if extent.finish else None
+    check = Check(command.script.name, program, options, expected, extras, whole)
     try:
         report = on_working_devices(check.run, options, ranks, config.gpu_ids if config else ())
     except OtherWorldSize as spawned:
         if options.world_size or launch.ranks:
             raise
-        return check_script(command, replace(options, world_size=spawned.ranks), line, joined)
+        return check_script(command, replace(options, world_size=spawned.ranks), line, extent)
     report = report.with_notes(*launch.notes)
     if config:
         # Trainer's settings also depend on the script's arguments, so the ranks have noted them.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from shardcheck.data.progress import Request
 from shardcheck.patching import Function, when_imported
 
 Context = TypeVar("Context")
@@ -50,6 +51,8 @@ class ScriptRank:
     """A wrapper for a function that initialises the default process group if there is none."""
     note: Callable[[str], None]
     """Adds a line to the notes of the report."""
+    after_step: Callable[[], Request]
+    """A framework's loop calls this on every rank, and does as it is asked."""
 
 
 class FakeCuda(Protocol):

@@ -1,10 +1,11 @@
-"""Lightning Fabric, which is packaged both as `lightning.fabric` and as `lightning_fabric`."""
+"""Lightning, whose Fabric and Trainer are also packaged under names of their own."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from shardcheck.data.libraries import Library, register
-from shardcheck.integrations.hooks import FakeCuda, on_fake_cuda
-from shardcheck.patching import override, returning
+from shardcheck.integrations.hooks import FakeCuda, ScriptRank, in_script, on_fake_cuda
+from shardcheck.patching import Function, override, patch, returning
 
 register(Library("lightning", is_framework=True))
 register(Library("lightning_fabric", is_framework=True))
@@ -20,3 +21,27 @@ def _accept_the_cpu(cuda: Any, place: FakeCuda) -> None:
     override(cuda.CUDAAccelerator, "get_parallel_devices", parallel_devices)
     override(cuda.CUDAAccelerator, "setup_device", returning(None))
     override(cuda.CUDAAccelerator, "teardown", returning(None))
+
+
+@in_script("lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call")
+def _take_requests(calls: Any, rank: ScriptRank) -> None:
+    def call_hooks(
+        original: Function, trainer: Any, hook: str, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Checkpoints are among the monitoring callbacks, which come last.
+        is_last = hook == "on_train_batch_end" and kwargs.get("monitoring_callbacks") is not False
+        request = rank.after_step() if is_last else "go on"
+        with ExitStack() as stack:
+            for callback in trainer.checkpoint_callbacks if request != "go on" else ():
+                if interval := getattr(callback, "_every_n_train_steps", 0):
+                    callback._every_n_train_steps = 1
+                    stack.callback(setattr, callback, "_every_n_train_steps", interval)
+            result = original(trainer, hook, *args, **kwargs)
+        if request == "stop":
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            if trainer.check_val_every_n_epoch:
+                trainer.check_val_every_n_epoch = 1
+        return result
+
+    patch(calls, "_call_callback_hooks", call_hooks)

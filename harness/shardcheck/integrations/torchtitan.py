@@ -1,4 +1,4 @@
-"""torchtitan, which by default replays each step from a CUDA graph."""
+"""torchtitan, which has a loop of its own and replays each step from a CUDA graph."""
 
 from typing import Any
 
@@ -16,3 +16,17 @@ def _run_eagerly(cudagraph: Any, rank: ScriptRank) -> None:
 
     if hasattr(cudagraph, "wrap_with_cuda_graph"):  # Earlier versions use no graphs by default.
         patch(cudagraph, "wrap_with_cuda_graph", leave_unwrapped)
+
+
+@in_script("torchtitan.trainer")
+def _take_requests(module: Any, rank: ScriptRank) -> None:
+    def train_step(original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(trainer, *args, **kwargs)
+        request = rank.after_step()
+        if request == "stop":
+            trainer.config.training.steps = trainer.config.validator.freq = trainer.step
+        elif request == "save":
+            trainer.checkpointer.interval = trainer.step
+        return result
+
+    patch(module.Trainer, "train_step", train_step)

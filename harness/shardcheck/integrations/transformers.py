@@ -4,7 +4,7 @@ from typing import Any
 
 from shardcheck.data.libraries import Library, register
 from shardcheck.integrations import hooks
-from shardcheck.patching import converting, override, patch, patch_everywhere, returning
+from shardcheck.patching import Function, converting, override, patch, patch_everywhere, returning
 
 register(
     Library(
@@ -46,3 +46,21 @@ def _push_nothing(hub: Any, _rank: hooks.ScriptRank) -> None:
 @hooks.in_script("transformers.integrations.integration_utils")
 def _find_no_trackers(integrations: Any, _rank: hooks.ScriptRank) -> None:
     patch_everywhere(integrations, "get_reporting_integration_callbacks", lambda *_, **__: [])
+
+
+@hooks.in_script("transformers.trainer_callback")
+def _take_requests(callbacks: Any, rank: hooks.ScriptRank) -> None:
+    def on_step_end(original: Function, handler: Any, args: Any, *rest: Any, **named: Any) -> Any:
+        control = original(handler, args, *rest, **named)
+        request = rank.after_step()
+        # What Trainer does in each epoch, it also does when it is stopped.
+        if request == "stop":
+            control.should_training_stop = True
+            control.should_evaluate |= args.eval_strategy == "steps"
+            control.should_save |= args.save_strategy == "steps"
+        elif request == "save":
+            control.should_evaluate |= args.metric_for_best_model is not None
+            control.should_save |= args.save_strategy != "no"
+        return control
+
+    patch(callbacks.CallbackHandler, "on_step_end", on_step_end)

@@ -9,6 +9,7 @@ from shardcheck.judge.evidence import Evidence
 
 _FRAME = re.compile(r'^ *File "(.*)", line \d+(?:, in (.*))?', re.MULTILINE)
 _SHARDING_CODE = re.compile(r"torch/distributed/(fsdp|tensor)/")
+_SHARD_TYPES = re.compile(r"DTensor|ShardedTensor|FlatParameter")
 _GPU_CODE = re.compile(r"/torch/cuda/|-packages/(triton|flash_attn|apex|xformers)/")
 _LACKS_GPU = re.compile(
     r"^NeedsGpu|not compiled with CUDA|(NVIDIA|CUDA) driver|No CUDA GPUs"
@@ -37,7 +38,7 @@ def excuse(evidence: Evidence) -> str | None:
     if on_cpu and (_LACKS_GPU.search(crash.error) or _GPU_CODE.search(innermost)):
         return "The program needs a real GPU, and a CPU stands in for one. Check it on a GPU."
     # The reference still calls FSDP's entry points, so FSDP rejects a bad argument in both runs.
-    if _SHARDING_CODE.search(innermost) or not _reference_crashes_alike(evidence, crash):
+    if _SHARDING_CODE.search(innermost) or not reference_crashes_alike(evidence, crash):
         return None
     # A name that the user's code lacks may be `gpu`, and says nothing of the machine.
     is_typo = crash.error.startswith(_ERRORS_OF_NAME) and "-packages/" not in innermost
@@ -61,7 +62,7 @@ def excuse(evidence: Evidence) -> str | None:
     return "The script fails before its first step, also without FSDP."
 
 
-def _reference_crashes_alike(evidence: Evidence, crash: Ending) -> bool:
+def reference_crashes_alike(evidence: Evidence, crash: Ending) -> bool:
     """Whether it ends in the same way at the same line of the user's, on any rank."""
     kind = crash.error.partition(":")[0]
     return any(
@@ -69,6 +70,12 @@ def _reference_crashes_alike(evidence: Evidence, crash: Ending) -> bool:
         == (crash.kind, kind, crash.location, crash.exit_code)
         for other in evidence.reference.endings
     )
+
+
+def is_about_shards(crash: Ending) -> bool:
+    """Whether it was raised in FSDP's or DTensor's code, or complains of one of their tensors."""
+    innermost = [file for file, _ in _FRAME.findall(crash.traceback)[-1:]]
+    return any(map(_SHARDING_CODE.search, innermost)) or bool(_SHARD_TYPES.search(crash.error))
 
 
 def _is_a_librarys_fsdp_code(file: str, function: str) -> bool:

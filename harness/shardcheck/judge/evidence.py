@@ -24,6 +24,8 @@ class Expectations:
     is_third_party: bool = False
     """The program is a script or a stock architecture, so its author could not fill in `unused`."""
     is_script: bool = False
+    finishes: bool = False
+    """The script is wound down after the compared steps, and not ended there."""
     fsdp_optional: bool = False
     """The program may use DDP or hand-written parallelism, and no FSDP."""
 
@@ -87,6 +89,16 @@ class Evidence:
     """The process that replayed the tapes of the FSDP run."""
     on_one_rank: Replayed | None = None
     """The first step again. Run only if the gradient seems off by the number of ranks."""
+    model: int = 0
+    """Which of the script's models it is about, in the order in which they start training."""
+
+    def of_model(self, index: int) -> "Evidence":
+        leader, reference = self.leader.of_model(index), self.reference.of_model(index)
+        return replace(self, leader=leader, reference=reference, model=index)
+
+    def through(self, step: int) -> "Evidence":
+        leader, reference = self.leader.through(step), self.reference.through(step)
+        return replace(self, leader=leader, reference=reference)
 
     def with_replay(self, replay: Trace) -> "Evidence":
         """Without a reference, only the tape knows which tensors of one name are replicas."""
@@ -216,6 +228,17 @@ class Evidence:
     def divergence(self) -> Mismatch | None:
         """The first mismatch. Later ones may merely follow from it."""
         return self.mismatches[0] if self.mismatches else None
+
+    @property
+    def late_divergence(self) -> Mismatch | None:
+        """The first mismatch while the script wound down, if training went on after it.
+
+        The script's last lines may do anything to the weights, which count as the last step's.
+        """
+        late = replace(self, leader=self.leader.whole, reference=self.reference.whole)
+        if not self.leader.has_wound_down or (first := late.divergence) is None:
+            return None
+        return first if len(self.leader.steps) < first.step < len(late.leader.steps) else None
 
     def mismatched(self, *points: Point) -> set[str]:
         """The FQNs that mismatch at one of these points, in any step."""

@@ -8,6 +8,7 @@ from typing import get_args
 
 from shardcheck.data.facts import Note
 from shardcheck.data.finding import Finding
+from shardcheck.data.progress import Unfinished
 from shardcheck.data.trace import Trace
 from shardcheck.judge import checks, endings
 from shardcheck.judge.catalogue import CAUSES
@@ -20,6 +21,7 @@ from shardcheck.judge.forward import forward_matches, forward_notes
 from shardcheck.judge.inconclusive import doubts_about
 from shardcheck.judge.joined import one_process
 from shardcheck.judge.resume import resume
+from shardcheck.judge.scope import not_checked, reached
 from shardcheck.judge.true_gradient import tape_notes, true_gradient, whole_updates
 from shardcheck.judge.uncompared import uncompared
 from shardcheck.report.model import Outcome, Report
@@ -60,6 +62,8 @@ def judge(evidence: Evidence, blank: Report) -> Report:
         output=_output(evidence.fsdp),
         traceback=_unreported_traceback(evidence, findings),
         loss_meaning=_SCRIPTS_LOSS if evidence.expected.is_script else "",
+        reached=tuple(reached(evidence)),
+        not_checked=tuple(not_checked(evidence, outcomes)),
     )
 
 
@@ -115,6 +119,8 @@ def _has_finite_losses(evidence: Evidence) -> bool:
 
 def _unreported_traceback(evidence: Evidence, findings: Sequence[Finding]) -> str:
     """That of a crash for which there is no finding, in the FSDP run or else in the reference."""
+    if unfinished := evidence.fsdp.whole.first(Unfinished):
+        return unfinished.traceback
     found = endings.culprit(evidence.fsdp)
     if not evidence.unmirrored:  # A reference that is no witness may well crash.
         found = found or endings.culprit(evidence.reference)
@@ -128,7 +134,8 @@ def _curve(trace: Trace) -> tuple[float | None, ...]:
 
 
 def _notes(evidence: Evidence) -> Iterator[str]:
-    yield from (note.text for note in evidence.fsdp.each(Note))
+    yield from (note.text for note in evidence.fsdp.whole.each(Note))
+    yield from (fact.reason for fact in evidence.fsdp.whole.of_rank(0, Unfinished))
     yield from forward_notes(evidence.twin)
     yield from uncompared(evidence).values()
     if skipped := len(evidence.fsdp.steps) - len(evidence.optimizer_steps):

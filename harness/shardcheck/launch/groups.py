@@ -44,6 +44,12 @@ def group_for(tensor: torch.Tensor) -> dist.ProcessGroup | None:
     return _cpu_group if tensor.is_cpu else None
 
 
+def first_proposal(question: str, proposal: int) -> int:
+    """What the first rank to ask this question proposed. It waits for no other rank."""
+    assert _store is not None
+    return int(_store.compare_set(f"proposal {question}", "", str(proposal)))
+
+
 def announce_finished(rank: int) -> None:
     """Under torchrun the store may have gone with its node, and then no rank is left to tell."""
     if _store is not None:

@@ -23,6 +23,7 @@ from shardcheck.data.events import (
     unanswered,
 )
 from shardcheck.errors import BadInput
+from shardcheck.launch.budget import Budget
 from shardcheck.launch.forks import Forks
 from shardcheck.launch.placement import Placement, UnusableGpus
 from shardcheck.launch.protocol import current_job
@@ -88,6 +89,11 @@ class _Run:
     @property
     def running(self) -> list[int]:
         return [rank for rank, log in enumerate(self.logs) if log.ending is None]
+
+    @property
+    def may_hang(self) -> bool:
+        """It looks deadlocked, though not yet for long enough to be sure."""
+        return bool(self.running) and all(self.is_blocked(rank, beats=1) for rank in self.running)
 
     def conclusion(self) -> Ending | None:
         """How its remaining ranks end, once there is nothing more to wait for."""
@@ -162,12 +168,14 @@ def _gpu_failures(runs: Sequence[Sequence[RankLog]]) -> list[tuple[int, Ending]]
 def _watch(
     forks: Forks, runs: list[_Run], timeout: float, on_event: Callable[[int, int, object], None]
 ) -> list[list[RankLog]]:
-    deadline = time.monotonic() + timeout
+    deadline, budget = time.monotonic() + timeout, Budget()
     while not all(run.is_over for run in runs):
         for index, rank, event in forks.poll(BEAT):
             runs[index].note(rank, event)
             on_event(index, rank, event)
-        if time.monotonic() > deadline:
+            if index == 0:
+                budget.note(rank, event)
+        if time.monotonic() > deadline or (budget.is_spent and not runs[0].may_hang):
             _time_out(runs, forks)
         _conclude(runs, forks)
     return [run.logs for run in runs]

@@ -60,6 +60,13 @@ class Oracle:
     def before_call(self, call: Collective | Transfer) -> None:
         """This rank is about to communicate, at any point of the step."""
 
+    def agree(self, question: str, answer: int) -> int:
+        """This run has settled something that the other run must do alike. Returns what holds."""
+        return answer
+
+    def before_next_model(self) -> None:
+        """The module that is about to be called may be the next model to be checked."""
+
     def optimizer_built(self, optimizer: Optimizer) -> None: ...
     def before_fsdp(self) -> None: ...
     def before_new_model(self) -> None: ...

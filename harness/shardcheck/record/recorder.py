@@ -13,6 +13,7 @@ passes each event on to the probes, and gives the oracles four kinds of `Compari
     after_update      the step counts as complete, as after `update_skipped`
     close_step        `Step` is emitted, and the stop policy is asked          "update"
 
+In a program that builds no optimizer, a step counts as complete once the weights have changed.
 A complete step stays open until the next forward, backward or call to FSDP, or until the program
 ends, so that whatever the loop does to the weights after the optimizer counts as part of that step.
 There are two exceptions. A scenario's loop calls `close_step` itself. And the last step before the
@@ -33,8 +34,10 @@ from torch.optim import Optimizer
 
 from shardcheck.data.events import Collective, Ending, Transfer
 from shardcheck.data.facts import Note, StepCollectives
+from shardcheck.data.progress import NextModel
 from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
+from shardcheck.launch.groups import first_proposal
 from shardcheck.launch.rank import Rank
 from shardcheck.parallel import current_topology
 from shardcheck.parallel.fsdp import is_fsdp_module
@@ -97,6 +100,9 @@ class Recorder:
         # The argument and the result of the latest `GradScaler.scale`.
         self._last_scaling: tuple[object, object] = (None, None)
         self._closed_steps = self._skipped_steps = self._optimizers_built = 0
+        self._hand_update_checks = 0
+        # Whether the loop's backward and optimizer now belong to a model that is ignored.
+        self._trains_aside = False
         listen(self)
         watch_collectives(self._note_collective)
         TransferWatcher(self._note_transfer, self._is_past_the_end, self.close_step)
@@ -118,6 +124,13 @@ class Recorder:
     def note(self, text: str) -> None:
         self.rank.emit(Note(text))
 
+    def agree(self, question: str, proposal: int) -> int:
+        """One answer for all ranks of both runs, which must all ask at this point."""
+        answer = first_proposal(question, proposal)
+        for oracle in self._oracles:
+            answer = oracle.agree(question, answer)
+        return answer
+
     @_guarded
     def watch_model(self, model: nn.Module) -> None:
         """Takes the model's current weights as the initial ones, without waiting for a forward."""
@@ -127,7 +140,7 @@ class Recorder:
     @_guarded
     def close_step(self) -> None:
         """Compares the updated weights and emits the `Step`, if the step is complete."""
-        if not self._step.is_complete:
+        if not (self._step.is_complete or self._was_updated_by_hand()):
             return
         self._skipped_steps += self._step.skipped
         for oracle in self._oracles:
@@ -141,20 +154,21 @@ class Recorder:
         self._step = StepRecord()
         if not all(oracle.needs_weights for oracle in self._oracles):
             step = replace(step, moved={}, weights={})
-        self.rank.emit(step)
         self._closed_steps += 1
         for probe in self._probes:
             probe.step = self._closed_steps + 1
         if self._closed_steps <= _STEADY_STEP:
             self.rank.emit(StepCollectives(tuple(self._collectives)))
         self._collectives.clear()
-        if self.stop_policy.is_due(self._closed_steps - self._skipped_steps, self._skipped_steps):
+        self.rank.emit(step)
+        taken = self._closed_steps - self._skipped_steps
+        self.stop_policy.after_step(taken, self._skipped_steps)
+        if self.stop_policy.is_due(taken, self._skipped_steps):
             self.rank.end(Ending("finished"))
 
     def finish(self) -> None:
         if not self._closed_steps and self._step.losses:
-            # No optimizer has stepped: the program updates the weights by hand, or not at all.
-            # Counting an update lets the comparison of the weights show which.
+            # No step was seen. Counting one shows whether the weights change without FSDP.
             self._step.updates += 1
         self.close_step()
 
@@ -177,7 +191,7 @@ class Recorder:
     @_guarded
     def enter_module(self, module: nn.Module, inputs: object) -> None:
         state = self._state
-        if state is State.TRACING or (state.is_idle and _are_meta(inputs)):
+        if state is State.TRACING or (state.is_idle and self._ignores(module, inputs)):
             self._states.append(State.TRACING)
             return
         if state.is_idle:
@@ -219,11 +233,14 @@ class Recorder:
             self._states.append(self._state)
             return
         is_tracing = self._state is State.TRACING or _are_meta(losses)
-        if is_tracing or not (accumulates and self._inventory.parameters):
+        if is_tracing or self._trains_aside or not (accumulates and self._inventory.parameters):
             self._states.append(State.GRAD)
             return
         self._states.append(State.BACKWARD)
         self.close_step()
+        if any(map(self.stop_policy.is_next_model, self._step.called)):
+            self._start_next_model()
+        self.stop_policy.before_backward(self._step.called)
         unscaled, scaled = self._last_scaling
         if isinstance(unscaled, Tensor) and losses[0] is scaled:
             losses = [unscaled]
@@ -300,7 +317,7 @@ class Recorder:
     @_guarded
     def before_update(self, optimizer: Optimizer) -> None:
         # Loading a checkpoint can step an optimizer before there has been any backward.
-        if not self._step.losses:
+        if self._trains_aside or not self._step.losses:
             return
         for oracle in self._oracles:
             oracle.before_update(optimizer)
@@ -316,18 +333,23 @@ class Recorder:
 
     @_guarded
     def after_update(self, optimizer: Optimizer) -> None:
-        if not self._step.losses:
+        if self._trains_aside or not self._step.losses:
             return
         for oracle in self._oracles:
             oracle.after_update(optimizer)
         self._step.updates += 1
         if self._state.is_backward:
             return
-        taken = self._closed_steps - self._skipped_steps
-        is_last = self.stop_policy.is_due(taken + 1, self._skipped_steps)
-        # A second optimizer may still step. A fused optimizer, which has `found_inf`, skips an
-        # overflowed update by itself, and only `GradScaler.step` reveals later whether it did.
-        if is_last and self._optimizers_built == 1 and not hasattr(optimizer, "found_inf"):
+        for probe in self._probes:
+            probe.after_update(optimizer)
+        # A fused optimizer, which has `found_inf`, skips an overflowed update by itself, and only
+        # `GradScaler.step` reveals later whether it did.
+        if hasattr(optimizer, "found_inf"):
+            return
+        taken = self._closed_steps - self._skipped_steps + 1
+        self.stop_policy.after_update(taken, self._skipped_steps)
+        # A second optimizer may still step.
+        if self.stop_policy.is_due(taken, self._skipped_steps) and self._optimizers_built == 1:
             self.close_step()
 
     @_guarded
@@ -338,9 +360,45 @@ class Recorder:
     def update_skipped(self) -> None:
         self._step.skipped = bool(self._step.losses)
 
+    def _ignores(self, module: nn.Module, inputs: object) -> bool:
+        """Whether a module call that is inside no other is no part of the training."""
+        if _are_meta(inputs):
+            return True
+        # While the script winds down, a single rank may load the saved model and call it, or fit a
+        # probe to its features. Our comparisons would then wait for the other ranks.
+        is_aside = self.stop_policy.is_winding_down and module not in self._inventory.paths
+        is_aside = is_aside and bool(self._inventory.units)
+        is_aside = is_aside and not any(map(is_fsdp_module, module.modules()))
+        if torch.is_grad_enabled() and not self._step.is_under_way:
+            # A module without parameters, such as a loss, belongs to whichever model came before.
+            self._trains_aside = is_aside and (self._trains_aside or self._models.is_new(module))
+        return is_aside
+
+    def _was_updated_by_hand(self) -> bool:
+        if self._optimizers_built or not self._step.losses:
+            return False
+        self._hand_update_checks += 1
+        has_moved = any(self._snapshot.distances(self._inventory).values())
+        self._step.updates += self.agree(f"update {self._hand_update_checks}", int(has_moved))
+        return self._step.is_complete
+
+    def _start_next_model(self) -> None:
+        self.stop_policy.start_next_model()
+        self._closed_steps = self._skipped_steps = 0
+        self.rank.emit(NextModel())
+        for probe in self._probes:
+            probe.start_next_model()
+            probe.start()
+        self._emit_start(self._inventory.parameters)
+
     def _enter_model(self, module: nn.Module, inputs: object) -> None:
         """Handles a module call that is inside no other module call and no backward."""
         self.close_step()
+        if torch.is_grad_enabled() and module not in self._step.called:
+            self._step.called.append(module)
+            if self.stop_policy.is_next_model(module):
+                for oracle in self._oracles:
+                    oracle.before_next_model()
         for oracle in self._oracles:
             oracle.before_forward()
         known = self._inventory.parameters
@@ -379,11 +437,14 @@ class Recorder:
             probe.inventory = inventory
             probe.start()
         self._compare("start", new, {})
-        samples, buffers = self._snapshot.start(inventory, new)
-        batch = current_topology().batches[self.rank.index]
-        self.rank.emit(Start(layout, samples, buffers, batch))
+        self._emit_start(new)
         dtypes = [getattr(torch, unit.settings.param_dtype or "float64") for unit in layout.units]
         self._precision.policy = coarsest(torch.float64, *dtypes)
+
+    def _emit_start(self, names: Collection[str]) -> None:
+        samples, buffers = self._snapshot.start(self._inventory, names)
+        batch = current_topology().batches[self.rank.index]
+        self.rank.emit(Start(self._inventory.layout(), samples, buffers, batch))
 
     def _compare(self, kind: Point, names: Collection[str], norms: Mapping[str, float]) -> None:
         step = self._closed_steps + 1

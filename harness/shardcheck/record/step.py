@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardcheck.data.trace import Sample, Step
 from shardcheck.parallel.parameters import LocalParameter, local_part
@@ -74,10 +74,16 @@ class StepRecord:
     updates: int = 0
     """How many times an optimizer has stepped."""
     skipped: bool = False
+    called: list[nn.Module] = field(default_factory=list)
+    """The modules that the loop has called with gradients."""
 
     @property
     def is_complete(self) -> bool:
         return self.updates > 0 or self.skipped
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self.called) and not self.is_complete
 
     def add_inputs(self, inputs: object) -> None:
         """Folds a model's input data into the digest that shows whether two runs saw one batch."""

@@ -1,25 +1,50 @@
 """When a rank stops running its program."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+
+from torch import nn
+
+from shardcheck.data.progress import Request
 
 # `GradScaler` starts at a scale of 2**16, and skips a step each time it has to halve the scale.
 # A run that has skipped more steps than this is not going to train.
-_MOST_SKIPPED_STEPS = 32
+MOST_SKIPPED_STEPS = 32
 
 
 class StopPolicy:
-    """Lets the program run to its own end."""
+    """Lets the program run to its own end.
+
+    `taken` counts the steps that updated the weights, and `skipped` those that a scaler skipped.
+    """
+
+    is_winding_down = False
 
     def is_due(self, taken: int, skipped: int) -> bool:
-        """`taken` counts the steps that updated the weights, `skipped` those a scaler skipped."""
+        """Whether the rank ends after that many steps."""
         return False
 
+    def request(self) -> Request:
+        """What to ask of a framework that has just taken a step."""
+        return "go on"
 
-@dataclass(frozen=True)
+    def is_next_model(self, module: nn.Module) -> bool:
+        """Whether training this module would start the count of steps again."""
+        return False
+
+    def before_backward(self, called: Collection[nn.Module]) -> None:
+        """`called` are the modules that the loop has called with gradients in this step."""
+
+    def start_next_model(self) -> None: ...
+    def after_update(self, taken: int, skipped: int) -> None: ...
+    def after_step(self, taken: int, skipped: int) -> None: ...
+
+
+@dataclass
 class StopAfter(StopPolicy):
     """Ends the rank after this many steps, wherever the program is."""
 
     steps: int
 
     def is_due(self, taken: int, skipped: int) -> bool:
-        return taken >= self.steps or skipped > _MOST_SKIPPED_STEPS
+        return taken >= self.steps or skipped > MOST_SKIPPED_STEPS

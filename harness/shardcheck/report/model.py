@@ -8,6 +8,7 @@ from shardcheck.data.finding import Finding, Location
 from shardcheck.data.memory import Memory
 from shardcheck.data.parallelism import Parallelism
 from shardcheck.data.plan import Plan, PlanChange
+from shardcheck.data.progress import Stage
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Outcome = Literal["pass", "fail", "skipped"]
@@ -55,10 +56,18 @@ class Report:
     parallelism: Parallelism = field(default_factory=Parallelism)
     taped_steps: int = 0
     """How many of the first steps were compared with the true gradient."""
+    reached: tuple[Stage, ...] = ()
+    """The parts of the job that were run, beside the steps."""
+    not_checked: tuple[str, ...] = ()
+    """The parts of the job that a pass does not cover, in words."""
+
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
 
     @property
     def verdict(self) -> Verdict:
-        if any(self.strict or finding.severity == "error" for finding in self.findings):
+        if self.has_errors or (self.strict and self.findings):
             return "fail"
         return "inconclusive" if self.doubts else "pass"
 
@@ -111,6 +120,8 @@ class Report:
             "loss": {"fsdp": list(self.fsdp_loss), "reference": list(self.reference_loss)},
             "exact": self.exact,
             "taped_steps": self.taped_steps,
+            "reached": list(self.reached),
+            "not_checked": list(self.not_checked),
             "checks": dict(self.checks),
             "findings": [finding.to_dict() for finding in self.findings],
             "doubts": list(self.doubts),

@@ -11,6 +11,7 @@ from shardcheck.data.quantities import counted, format_bytes, format_count
 from shardcheck.report.model import Report, Verdict
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+NOT_CHECKED = "Not checked:"
 # A pass says which of these checks it had to do without.
 _WITNESSES = ["true-gradient", "updates-match", "forward-matches"]
 
@@ -46,15 +47,38 @@ def good_news(report: Report) -> str:
     if report.doubts or any(each.check != "baseline" for each in faults):
         return ""
     if report.reference_loss:
-        how = "bit for bit" if report.exact else "within rounding"
-        news, wanted = f"FSDP trains like plain PyTorch, {how}", ["gradients-match", *_WITNESSES]
+        news, wanted = _matches(report), ["gradients-match", *_WITNESSES]
     elif report.taped_steps:
         steps = f"{report.taped_steps} of {counted(report.steps, 'step')}"
         news, wanted = f"The model gets the true gradient in {steps}", _WITNESSES
     else:
         return "No check failed; training was not compared" if report.ok else ""
     skipped = [name for name in wanted if report.checks.get(name) == "skipped"]
-    return f"{news}. Not checked: {', '.join(skipped)}" if skipped else news
+    sentences = [news, _beyond_the_steps(report)]
+    if left_out := [*skipped, *report.not_checked]:
+        sentences.append(f"{NOT_CHECKED} {', '.join(left_out)}")
+    return ". ".join(filter(None, sentences))
+
+
+def _matches(report: Report) -> str:
+    how = "bit for bit" if report.exact else "within rounding"
+    steps = "1 step matches" if report.steps == 1 else f"{report.steps:,} steps match"
+    if not report.taped_steps:
+        return f"{steps} plain PyTorch {how}"
+    taped = "" if report.taped_steps >= report.steps else f" {report.taped_steps} of them"
+    return f"{steps} plain PyTorch {how}, and{taped} the true gradient"
+
+
+def _beyond_the_steps(report: Report) -> str:
+    """As in "It evaluated, saved whole weights and ended"."""
+    words = {
+        "evaluation": "evaluated",
+        "saving": "saved whole weights" if report.checks.get("saved") == "pass" else "saved",
+        "resuming": "resumed",
+        "end": "ended",
+    }
+    *most, last = [words[stage] for stage in report.reached] or [""]
+    return last and f"It {', '.join(most)}{' and ' if most else ''}{last}"
 
 
 def of_findings(findings: Iterable[Finding]) -> str:

@@ -102,7 +102,8 @@ def _output(report: Report) -> list[Text]:
 def _verdict(report: Report) -> Text:
     label = (report.verdict.upper(), f"bold {_STYLES[report.verdict]}")
     if report.ok:
-        return Text.assemble(label, f"  {summary.headline(report)}.")
+        news, words, left_out = f"{summary.headline(report)}.".partition(summary.NOT_CHECKED)
+        return Text("\n").join(_labelled(*label, f"{news}\n{words}{left_out}"))
     if report.verdict == "inconclusive":
         return Text.assemble(label, "  Nothing failed, and nothing was proved.")
     errors = [each for each in report.findings if each.severity == "error"]

@@ -21,7 +21,9 @@ _GRAVE_RADIANS = 0.1
     "or make the inner module a unit, or use register_fsdp_forward_method.",
 )
 def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
-    facts = [f for f in evidence.fsdp.each(Bypassed) if evidence.untied.isdisjoint(f.names)]
+    # A crash may come while a script winds down, as when it generates text.
+    run = evidence.fsdp if evidence.fsdp.finished else evidence.fsdp.whole
+    facts = [f for f in run.each(Bypassed) if evidence.untied.isdisjoint(f.names)]
     if facts and evidence.went_wrong:
         fact = max(facts, key=lambda each: each.crashed_there)
         fsdp1_fix = "use it only inside its unit's forward, or make its module a unit."

@@ -12,8 +12,8 @@ buffers and the RNG state, once it has measured them: a difference there is then
 
 Two kinds of message travel, in the order of the leader's events:
 
-    Event    the RNG state before a possible random draw, or this rank's part in one of the
-             program's own collectives; see [Note: Sums over shards]
+    Event    the RNG state before a possible random draw; where a step or an epoch is to end; or
+             this rank's part in one of the program's own collectives; see [Note: Sums over shards]
     Shards   at every point; at "start" with the regions, the buffers and the draws
 
 The follower drops an `Event` if it reaches a point without a matching one of its own. If `Shards`
@@ -114,6 +114,10 @@ class Leader(_Side):
     def _before_other_draw(self, lines: Lines) -> None:
         self._link.send(Event(lines, RandomState.capture()))
 
+    def agree(self, question: str, answer: int) -> int:
+        self._link.send(Event(question, answer))
+        return answer
+
     def _before_collective(self, call: Call) -> None:
         if self._link.is_open:
             self._link.send(Event(call.key, Part.of(call.tensor)))
@@ -187,6 +191,10 @@ class Follower(_Side):
         self._has_drawn_for_shards |= bool(self._draws.of([(p, p.grad) for p in handles]))
         if self._has_drawn_for_shards and (state := self._inbox.take(lines)):
             state.restore()
+
+    def agree(self, question: str, answer: int) -> int:
+        theirs: int | None = self._inbox.take(question)
+        return answer if theirs is None else theirs
 
     def _before_collective(self, call: Call) -> torch.Tensor | None:
         if not self._is_following:

@@ -1,5 +1,6 @@
 """Tapes the first steps of one rank, and writes a file for each. See [Note: The tape]."""
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class Taper(Oracle):
         self._last_call: Hashable = None
         self._uniform: set[str] = set()
         self._saved_steps = self._saved_bytes = 0
+        self._files = itertools.count()
         self._is_done = self._steps_in_backward = False
         patch(torch.autograd, "_engine_run_backward", self._run_backward)
         patch(FSDPParamGroup, "unshard", self._unshard)
@@ -105,6 +107,10 @@ class Taper(Oracle):
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
+
+    def before_next_model(self) -> None:
+        self._saved_steps, self._is_done = 0, False
+        self._uniform.clear()
 
     def before_fsdp(self) -> None:
         self._inventory = Inventory({})
@@ -213,6 +219,7 @@ class Taper(Oracle):
         if step.recording.lost:
             self._rank.emit(NotTaped(step.recording.lost))
             self._is_done = True
+        self._is_done |= not self._optimizers  # The tape ends a step at its optimizer.
         if not self._is_done and (waiting := self._waiting(step)):
             # The next step may differentiate through what this one has computed.
             self._carried = step.recording, waiting
@@ -237,7 +244,7 @@ class Taper(Oracle):
             point.precision.reduce,
             step.recording.caveat,
         )
-        path = self._rank.scratch / f"tape-{point.step}-{self._rank.index}"
+        path = self._rank.scratch / f"tape-{next(self._files)}-{self._rank.index}"
         try:
             tape.save(path)
         except (OSError, TypeError) as error:  # A full disk, or an argument that cannot be pickled.

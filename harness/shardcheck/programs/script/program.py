@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from shardcheck.data.progress import Request
 from shardcheck.fake_cuda.devices import DeviceMap
 from shardcheck.integrations.hooks import ScriptRank, in_script
 from shardcheck.launch.device import device
-from shardcheck.launch.rank import Rank
 from shardcheck.patching import Function, patched
 from shardcheck.programs.program import pretend_gpu
 from shardcheck.programs.script.early_variables import watch_variables
@@ -32,7 +32,7 @@ from shardcheck.programs.script.trackers import switch_off_trackers
 from shardcheck.record.probes import IN_SCRIPTS
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.recorder import Recorder
-from shardcheck.record.stopping import StopAfter
+from shardcheck.record.stopping import StopAfter, StopPolicy
 
 if TYPE_CHECKING:
     from shardcheck.hf.config.launch_config import LaunchConfig
@@ -48,13 +48,17 @@ class ScriptProgram:
     command: ScriptCommand
     steps: int
     config: "LaunchConfig | None"
+    until: Callable[[Recorder, int], StopPolicy] | None = None
+    """Makes another policy than stopping at once, from the recorder and `steps`."""
     probes = IN_SCRIPTS
 
     def run(self, recorder: Recorder) -> None:
         """For the order of these calls, see [Note: The order of patches]."""
         script, rank, note = self.command.script, recorder.rank, functools.cache(recorder.note)
         initial_rng_state = RandomState.capture()
-        recorder.stop_policy = StopAfter(self.steps)
+        recorder.stop_policy = (
+            self.until(recorder, self.steps) if self.until else StopAfter(self.steps)
+        )
         # A script's code before `mp.spawn` is meant to run once, in the parent, but here it runs on
         # every rank. So until the spawn only rank 0 writes to the overlay layer that the ranks
         # share, and each other rank writes to a layer of its own that is then dropped.
@@ -63,7 +67,7 @@ class ScriptProgram:
         share_files = functools.cache(lambda: overlay.use_layer(shared))
         switch_off_trackers(script.folder)
         size_limit = limit_model_size(self.command, rank, note)
-        _adapt_to_rank(rank, overlay, note, share_files)
+        _adapt_to_rank(recorder, overlay, note, share_files)
         enter_environment(self.command, rank, note)
         if self.config:
             # Imported here, so that a plain script need not wait for accelerate and transformers.
@@ -101,8 +105,9 @@ def _crash_with_the_training_thread(recorder: Recorder) -> None:
         original(raised)
 
 
-def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Function) -> None:
+def _adapt_to_rank(recorder: Recorder, overlay: Overlay, note: _AddNote, on_join: Function) -> None:
     """Patches the process group and the integrated libraries, and without a GPU imitates CUDA."""
+    rank = recorder.rank
     has_gpu = bool(rank.placement.gpus)
     place = DeviceMap(device(), note)
     on_nccl = functools.partial(note, "The script's NCCL was mapped to gloo.")
@@ -110,8 +115,16 @@ def _adapt_to_rank(rank: Rank, overlay: Overlay, note: _AddNote, on_join: Functi
     group.hide_until_joined()
     reading = _on_paths(lambda path: overlay.view.find(path).source)
     editing, saving = _on_paths(overlay.for_editing), _on_paths(overlay.for_saving)
+
+    def after_step() -> Request:
+        if recorder.stop_policy.request() != "go on":
+            recorder.close_step()  # What the framework does next is no part of the step.
+        return recorder.stop_policy.request()
+
     in_script.apply(
-        ScriptRank(has_gpu, group.has_nccl, reading, editing, saving, group.joining, note)
+        ScriptRank(
+            has_gpu, group.has_nccl, reading, editing, saving, group.joining, note, after_step
+        )
     )
     if has_gpu:
         note_spawned_children(note)

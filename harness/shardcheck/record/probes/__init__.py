@@ -5,6 +5,7 @@ from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
 from shardcheck.record.probes.clipping import ClippingProbe
 from shardcheck.record.probes.declared import DeclaredProbe
+from shardcheck.record.probes.evaluation import EvaluationProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
 from shardcheck.record.probes.loop import OptimizerStateProbe
 from shardcheck.record.probes.meshes import MeshProbe
@@ -31,4 +32,9 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
 # `CastProbe` intercepts every torch function, which is safer where there is no FSDP to disturb.
 IN_REFERENCE: tuple[type[Probe], ...] = (CastProbe, CheckpointingProbe, OptimizerProbe)
 # Only scripts need these probes. A scenario's loop and batches are shardcheck's own.
-IN_SCRIPTS: tuple[type[Probe], ...] = (ClippingProbe, OptimizerStateProbe, SamplesProbe)
+IN_SCRIPTS: tuple[type[Probe], ...] = (
+    ClippingProbe,
+    EvaluationProbe,
+    OptimizerStateProbe,
+    SamplesProbe,
+)

@@ -1,0 +1,53 @@
+"""How far a script got after its compared steps. See [Note: Winding down]."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardcheck.data.finding import Location
+
+Stage = Literal["evaluation", "saving", "resuming", "end"]
+"""The parts of a job beside its training steps."""
+Request = Literal["go on", "save", "stop"]
+"""What a framework's loop is asked for after a step. It evaluates and saves before it stops."""
+
+
+@dataclass(frozen=True)
+class WindingDown:
+    """The rank has made the update of the last compared step."""
+
+    after: int
+    """The number of that step, counting those that a loss scaler skipped."""
+
+
+@dataclass(frozen=True)
+class NextModel:
+    """The step that is under way is the first of another model."""
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """After a step, a model was called without gradients and in eval mode, or between steps."""
+
+
+@dataclass(frozen=True)
+class RanDry:
+    """A `DataLoader` was made to end its epoch early."""
+
+    location: Location | None
+    batches: int | None
+    """The length of the whole epoch, if it has one."""
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A save begins or ends. The time between the two is the script's own."""
+
+    is_over: bool
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """Why the script did not get to its end, when that does not count against it."""
+
+    reason: str
+    traceback: str = ""

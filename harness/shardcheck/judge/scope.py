@@ -1,0 +1,74 @@
+"""Which parts of the job a verdict covers, beside the compared steps."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import get_args
+
+from shardcheck.data.progress import Evaluated, Saving, Stage, Unfinished
+from shardcheck.data.quantities import counted
+from shardcheck.judge.evidence import Evidence
+from shardcheck.report.model import Outcome, Report
+
+_WORDS = {"evaluation": "evaluation", "saving": "saving", "end": "the script's end"}
+
+
+def reached(evidence: Evidence) -> Iterator[Stage]:
+    run, expected = evidence.fsdp.whole, evidence.expected
+    if run.first(Evaluated):
+        yield "evaluation"
+    if run.first(Saving):
+        yield "saving"
+    if evidence.resumption and evidence.resumption.restored:
+        yield "resuming"
+    # Without winding down, only a script of fewer steps than were asked for ends by itself.
+    may_have_ended = expected.finishes or len(evidence.optimizer_steps) < expected.steps
+    if expected.is_script and may_have_ended and run.finished and not run.first(Unfinished):
+        yield "end"
+
+
+def not_checked(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator[str]:
+    """A script that ended without evaluating or saving has no such part."""
+    if not evidence.expected.is_script:
+        return
+    stages = set(reached(evidence))
+    if "end" not in stages:
+        yield from (words for stage, words in _WORDS.items() if stage not in stages)
+    if "saving" in stages and outcomes.get("saved") == "skipped":
+        yield "the saved files"
+    if evidence.resumption is None and ("saving" in stages or "end" not in stages):
+        yield "resuming (add --resume)"
+
+
+def with_next_model(report: Report, later: Report) -> Report:
+    """Adds what was found for a model that starts training after the one in `report`."""
+    where = "This is in a model that starts training after the first."
+    findings = [
+        replace(finding, message=f"{finding.message}\n{where}")
+        for finding in later.findings
+        if finding.headline not in {each.headline for each in report.findings}
+    ]
+    checks = dict(report.checks)
+    for name, outcome in later.checks.items():
+        if outcome == "fail" or (name == "saved" and checks.get(name) == "skipped"):
+            checks[name] = outcome
+    # The earlier model's part counts as finished, so only the later one knows of the end.
+    stages = {*report.reached, *later.reached} - ({"end"} - set(later.reached))
+    done = {_WORDS.get(stage) for stage in stages}
+    left_out = [each for each in (*report.not_checked, *later.not_checked) if each not in done]
+    if "resuming" in stages:
+        left_out = [each for each in left_out if not each.startswith("resuming")]
+    note = (
+        f"Another model starts training later. It was checked for {counted(later.steps, 'step')}."
+    )
+    if later.doubts:
+        note = f"Another model starts training later, and could not be checked. {later.doubts[0]}"
+        left_out.append("the later model")
+    return replace(
+        report,
+        findings=(*report.findings, *findings),
+        checks=checks,
+        reached=tuple(stage for stage in get_args(Stage) if stage in stages),
+        not_checked=tuple(dict.fromkeys(left_out)),
+        notes=tuple(dict.fromkeys((*report.notes, note, *later.notes))),
+        traceback=report.traceback or later.traceback,
+    )
