@@ -156,10 +156,7 @@ def _resume(scenario: Scenario, resume: Resume, runner: "Runner", evidence: Evid
     if not evidence.fsdp.finished:
         return evidence
     cluster = runner.placement.cluster
-    if runner.placement.local_ranks < runner.placement.world_size:
-        raise BadInput(
-            "The resume check needs a folder that all ranks share.", "run it on one machine."
-        )
+    runner.require_one_machine()
     folder = (cluster.scratch if cluster else current_job.scratch) / "checkpoint"
     folder.mkdir(exist_ok=True)
     (saved,) = runner.launch("saving", Run(UntilSaved(scenario, resume, folder)))
@@ -222,6 +219,12 @@ class Runner:
         if self.placement.local_ranks < self.placement.world_size:
             return "it needs all ranks on one machine"
         return None
+
+    def require_one_machine(self) -> None:
+        if self.placement.local_ranks < self.placement.world_size:
+            raise BadInput(
+                "The resume check needs a folder that all ranks share.", "run it on one machine."
+            )
 
     def replay(self, trace: Trace) -> Trace:
         """Replays the steps that every rank has taped, in one process."""

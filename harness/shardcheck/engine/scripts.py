@@ -11,6 +11,7 @@ from shardcheck.data.quantities import counted
 from shardcheck.engine.experiments import Check
 from shardcheck.engine.joined import in_one_process
 from shardcheck.engine.launchers import read_line
+from shardcheck.engine.resuming import launch_again
 from shardcheck.judge.evidence import Expectations
 from shardcheck.launch.placement import on_working_devices
 from shardcheck.launch.protocol import announce
@@ -51,6 +52,8 @@ def check_script(
     )
     program = ScriptProgram(command, steps, config)
     extras = [partial(in_one_process, program)] if extent.joined else []
+    if extent.resume is not None:
+        extras.append(partial(launch_again, program, extent.resume))
     whole = replace(program, until=WindDown) if extent.finish else None
     check = Check(command.script.name, program, options, expected, extras, whole)
     try:

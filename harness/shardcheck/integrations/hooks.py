@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from shardcheck.data.checkpoints import Format
 from shardcheck.data.progress import Request
 from shardcheck.patching import Function, when_imported
 
@@ -53,6 +54,17 @@ class ScriptRank:
     """Adds a line to the notes of the report."""
     after_step: Callable[[], Request]
     """A framework's loop calls this on every rank, and does as it is asked."""
+    save: Function
+    """Takes a function that writes a file, the file's path and its `Format`, and calls that."""
+
+    def saving(self, position: int, keyword: str, kind: Format) -> Function:
+        """A wrapper for a function that saves tensors, and takes the path as that argument."""
+
+        def wrapper(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+            path = args[position] if position < len(args) else kwargs.get(keyword)
+            return self.save(lambda: function(*args, **kwargs), path, kind)
+
+        return wrapper
 
 
 class FakeCuda(Protocol):

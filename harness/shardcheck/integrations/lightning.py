@@ -5,7 +5,7 @@ from typing import Any
 
 from shardcheck.data.libraries import Library, register
 from shardcheck.integrations.hooks import FakeCuda, ScriptRank, in_script, on_fake_cuda
-from shardcheck.patching import Function, override, patch, returning
+from shardcheck.patching import Function, override, patch, patch_everywhere, returning
 
 register(Library("lightning", is_framework=True))
 register(Library("lightning_fabric", is_framework=True))
@@ -21,6 +21,12 @@ def _accept_the_cpu(cuda: Any, place: FakeCuda) -> None:
     override(cuda.CUDAAccelerator, "get_parallel_devices", parallel_devices)
     override(cuda.CUDAAccelerator, "setup_device", returning(None))
     override(cuda.CUDAAccelerator, "teardown", returning(None))
+
+
+@in_script("lightning.fabric.utilities.cloud_io", "lightning_fabric.utilities.cloud_io")
+def _watch_saves(cloud_io: Any, rank: ScriptRank) -> None:
+    """It has `torch.save` write to memory."""
+    patch_everywhere(cloud_io, "_atomic_save", rank.saving(1, "filepath", "torch"))
 
 
 @in_script("lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call")

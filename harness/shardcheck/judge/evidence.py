@@ -12,6 +12,8 @@ from shardcheck.data.gradients import Holder, Replayed
 from shardcheck.data.joined import JoinedCompared, NotJoined
 from shardcheck.data.layout import Layout
 from shardcheck.data.trace import Comparison, Difference, Point, Step, Trace
+from shardcheck.judge.history import History
+from shardcheck.judge.saved import Contents, contents_of
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,17 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Resumption:
-    """The two FSDP runs of the `resume` check."""
+    """The FSDP runs of the `resume` check."""
 
     after: int
     """The number of steps before the checkpoint is saved."""
     until_saved: Trace
     restored: Trace | None
     """None if saving failed."""
+    unbroken: Trace | None = None
+    """For a script, the launch that saved, which went on. A scenario's is the main FSDP run."""
+    has_arguments: bool = False
+    """The user gave the second launch of a script arguments that are to make it resume."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,12 @@ class Evidence:
     """The first step again. Run only if the gradient seems off by the number of ranks."""
     model: int = 0
     """Which of the script's models it is about, in the order in which they start training."""
+    all_models: "Evidence | None" = None
+    """The evidence that this model's part was cut from."""
 
     def of_model(self, index: int) -> "Evidence":
         leader, reference = self.leader.of_model(index), self.reference.of_model(index)
-        return replace(self, leader=leader, reference=reference, model=index)
+        return replace(self, leader=leader, reference=reference, model=index, all_models=self)
 
     def through(self, step: int) -> "Evidence":
         leader, reference = self.leader.through(step), self.reference.through(step)
@@ -269,6 +277,27 @@ class Evidence:
     @property
     def went_wrong(self) -> bool:
         return bool(self.mismatches) or not self.fsdp.finished
+
+    # What was saved.
+
+    @property
+    def job(self) -> "Evidence":
+        return self.all_models or self
+
+    @cached_property
+    def history(self) -> History:
+        """Of all models, since the first may be saved while the next is set up."""
+        return History(self.job.leader.whole)
+
+    @cached_property
+    def saves(self) -> list[Contents]:
+        return contents_of(self.leader, self.history, self.saves_of_the_reference)
+
+    @cached_property
+    def saves_of_the_reference(self) -> list[Contents]:
+        if self.unmirrored or self.reference.whole.first(Unmirrored):
+            return []
+        return contents_of(self.reference, History(self.job.reference.whole))
 
     # Sets of parameters, by FQN.
 

@@ -9,7 +9,7 @@ from shardcheck.judge.crashes import excuse
 from shardcheck.judge.endings import culprit, describe
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import ranks_named
-from shardcheck.judge.resume import differs_before_saving
+from shardcheck.judge.resume import resume_doubt
 from shardcheck.judge.true_gradient import first_wrong, why_skipped
 
 
@@ -69,11 +69,8 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
         yield "The step on the joined batch could not be compared."
     if isinstance(found := evidence.one_process, NotJoined):
         yield f"The step on the joined batch could not be compared: {found.reason}."
-    if (resumption := evidence.resumption) and resumption.restored:
-        if differs_before_saving(evidence.fsdp, resumption):
-            yield "The run that was saved had already left the unbroken one. Seed the program."
-        if not resumption.restored.steps:
-            yield "The restored run took no step."
+    if doubt := resume_doubt(evidence):
+        yield doubt
 
 
 def _ending_of(trace: Trace) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import get_args
 
-from shardcheck.data.progress import Evaluated, Saving, Stage, Unfinished
+from shardcheck.data.progress import Evaluated, Stage, Unfinished
 from shardcheck.data.quantities import counted
 from shardcheck.judge.evidence import Evidence
 from shardcheck.report.model import Outcome, Report
@@ -16,9 +16,9 @@ def reached(evidence: Evidence) -> Iterator[Stage]:
     run, expected = evidence.fsdp.whole, evidence.expected
     if run.first(Evaluated):
         yield "evaluation"
-    if run.first(Saving):
+    if any(each.has_weights or each.save.read_error for each in evidence.saves):
         yield "saving"
-    if evidence.resumption and evidence.resumption.restored:
+    if evidence.resumption and evidence.resumption.restored and evidence.resumption.restored.steps:
         yield "resuming"
     # Without winding down, only a script of fewer steps than were asked for ends by itself.
     may_have_ended = expected.finishes or len(evidence.optimizer_steps) < expected.steps

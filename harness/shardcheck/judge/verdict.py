@@ -13,6 +13,7 @@ from shardcheck.data.trace import Trace
 from shardcheck.judge import checks, endings
 from shardcheck.judge.catalogue import CAUSES
 from shardcheck.judge.cause import CheckName, ComparisonCheck, Symptom
+from shardcheck.judge.causes.saving import saved, saved_notes
 from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.crashes import excuse
 from shardcheck.judge.evidence import Evidence
@@ -95,10 +96,12 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
     if not evidence.moved:
         results["weights-change"] = _may_only_fail(results["weights-change"])
         results["updates-match"] = _may_only_fail(results["updates-match"])
+    if evidence.expected.is_script:
+        results["saved"] = saved(evidence)
     if evidence.twin:
         results["forward-matches"] = forward_matches(evidence.twin)
     if evidence.resumption:
-        results["resume"] = resume(evidence.fsdp, evidence.resumption)
+        results["resume"] = resume(evidence, evidence.resumption)
     if evidence.joined:
         results["joined-batch"] = joined_batch(evidence.joined)
     if evidence.one_process:
@@ -137,6 +140,7 @@ def _notes(evidence: Evidence) -> Iterator[str]:
     yield from (note.text for note in evidence.fsdp.whole.each(Note))
     yield from (fact.reason for fact in evidence.fsdp.whole.of_rank(0, Unfinished))
     yield from forward_notes(evidence.twin)
+    yield from saved_notes(evidence)
     yield from uncompared(evidence).values()
     if skipped := len(evidence.fsdp.steps) - len(evidence.optimizer_steps):
         yield f"The loss scaler skipped {skipped} of the steps."

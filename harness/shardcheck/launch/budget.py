@@ -4,12 +4,9 @@ import math
 import time
 
 from shardcheck.data.progress import NextModel, Saving, WindingDown
-from shardcheck.data.trace import Step
 
 SECONDS = 7.5
 """Beside the script's own saves. Telling a hang at the last moment takes up to 2 s more."""
-_TRAINING_SECONDS = 5.0
-"""A loop that still takes steps by then is not about to end."""
 
 
 class Budget:
@@ -17,7 +14,6 @@ class Budget:
 
     def __init__(self) -> None:
         self._started_at = math.inf
-        self._is_still_training = False
         self._saving: set[int] = set()
         self._paused_at = 0.0
 
@@ -27,9 +23,7 @@ class Budget:
             case WindingDown() if rank == 0:
                 self._started_at = now
             case NextModel() if rank == 0:
-                self._started_at, self._is_still_training = math.inf, False
-            case Step():
-                self._is_still_training = now > self._started_at + _TRAINING_SECONDS
+                self._started_at = math.inf
             case Saving(is_over=False):
                 self._paused_at = self._paused_at if self._saving else now
                 self._saving.add(rank)
@@ -40,5 +34,4 @@ class Budget:
 
     @property
     def is_spent(self) -> bool:
-        is_late = time.monotonic() > self._started_at + SECONDS
-        return self._is_still_training or (is_late and not self._saving)
+        return time.monotonic() > self._started_at + SECONDS and not self._saving

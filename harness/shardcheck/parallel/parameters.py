@@ -38,13 +38,7 @@ class LocalParameter:
     @property
     def region(self) -> Region:
         """The part of the unsharded parameter that `weight` and `gradient` cover."""
-        handle = self.handle
-        if not isinstance(handle, DTensor):
-            return Region((0,) * handle.ndim, self.shape)
-        size, start = compute_local_shape_and_global_offset(
-            handle.shape, handle.device_mesh, handle.placements
-        )
-        return Region(tuple(start), tuple(size))
+        return region_of(self.handle)
 
     def weight(self) -> Tensor:
         return local_part(self.handle)
@@ -55,6 +49,15 @@ class LocalParameter:
         if isinstance(gradient, DTensor) and isinstance(handle, DTensor):
             gradient = _placed_like(handle, gradient)
         return None if gradient is None else local_part(gradient)
+
+
+def region_of(tensor: Tensor) -> Region:
+    if not isinstance(tensor, DTensor):
+        return Region((0,) * tensor.ndim, tuple(tensor.shape))
+    size, start = compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
+    return Region(tuple(start), tuple(size))
 
 
 def _placed_like(weight: DTensor, gradient: DTensor) -> DTensor:

@@ -36,6 +36,10 @@ class Program(Protocol):
     def probes(self) -> tuple[type[Probe], ...]:
         """The probes that this program's FSDP run needs in addition to `IN_FSDP_RUN`."""
 
+    @property
+    def probes_in_reference(self) -> tuple[type[Probe], ...]:
+        """Those that its reference needs in addition to `IN_REFERENCE`."""
+
     def run(self, recorder: Recorder) -> None:
         """Train on one rank, whose default process group exists."""
 
@@ -61,7 +65,9 @@ class Run:
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
         keep_modes_across_compiled_calls()
-        probes = IN_REFERENCE if self.plain else (*IN_FSDP_RUN, *self.program.probes)
+        probes = (*IN_FSDP_RUN, *self.program.probes)
+        if self.plain:
+            probes = (*IN_REFERENCE, *self.program.probes_in_reference)
         compilation = [Compilation(rank, self.compile)] if self.compile else []
         recorder = Recorder(rank, [*self._oracles(rank), *compilation], probes)
         if self.compile:

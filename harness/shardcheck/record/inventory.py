@@ -29,6 +29,7 @@ class Inventory:
     """
 
     def __init__(self, roots: Mapping[str, nn.Module], anchor: nn.Module | None = None) -> None:
+        self.prefixes = set(roots)
         # Each module under each of its paths, parents first.
         self._visits: list[tuple[str, nn.Module]] = []
         for prefix, root in roots.items():

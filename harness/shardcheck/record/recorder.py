@@ -55,6 +55,7 @@ from shardcheck.record.transfers import TransferWatcher
 from shardcheck.record.trees import tensors_in
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
+AnyProbe = TypeVar("AnyProbe", bound=Probe)
 
 # Collectives are reported up to this step, since the first step has extra ones for lazy set-up.
 _STEADY_STEP = 2
@@ -120,6 +121,9 @@ class Recorder:
     def name_after(self, model: nn.Module) -> None:
         """Makes FQNs start from this model, whatever wraps the model later."""
         self._models.anchor = model
+
+    def probe(self, kind: type[AnyProbe]) -> AnyProbe | None:
+        return next((probe for probe in self._probes if isinstance(probe, kind)), None)
 
     def note(self, text: str) -> None:
         self.rank.emit(Note(text))

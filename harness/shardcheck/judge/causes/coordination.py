@@ -1,4 +1,4 @@
-"""Mistakes in what the ranks do together: their collectives, and saving and resuming."""
+"""Mistakes in what the ranks do together: their collectives, sends and recvs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,14 +13,14 @@ from shardcheck.data.events import (
     other_size,
     unanswered,
 )
-from shardcheck.data.facts import BlankOptimizer, ParamsWithGrad
+from shardcheck.data.facts import ParamsWithGrad
 from shardcheck.data.quantities import counted
-from shardcheck.data.trace import Start, Step, Trace
+from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, CheckName, Diagnosis, cause
 from shardcheck.judge.endings import peer_named
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, ranks_named, subject
-from shardcheck.judge.resume import differs_before_saving, resume
+from shardcheck.judge.resume import resume_doubt
 
 
 @cause(
@@ -37,7 +37,7 @@ from shardcheck.judge.resume import differs_before_saving, resume
 def collective_mismatch(evidence: Evidence) -> Iterator[Diagnosis]:
     yield from _mixed_up_gradients(evidence)
     yield from _mismatched_calls(evidence.fsdp, "completes")
-    if resumption := evidence.resumption:
+    if (resumption := evidence.resumption) and not (resumption.unbroken and resume_doubt(evidence)):
         yield from _mismatched_calls(resumption.until_saved, "resume")
         if resumption.restored:
             yield from _mismatched_calls(resumption.restored, "resume")
@@ -208,64 +208,3 @@ def _mixed_up_gradients(evidence: Evidence) -> Iterator[Diagnosis]:
             fix="use every parameter of a unit on every rank, if only with a weight of zero.",
             step=first.step,
         )
-
-
-@cause(
-    "resume-differs",
-    mistake="A checkpoint drops the state of the optimizer or the schedule, or reading a fresh "
-    "optimizer's state makes it take a step. Found in a script, or with `Scenario(resume=...)`.",
-    evidence="A run that is saved and restored into fresh ranks leaves the unbroken run. In a "
-    "script, an optimizer has no moments at a step that should not be its first.",
-    fix="save and load the optimizer's and the scheduler's state too, and do not read an "
-    "optimizer's state before its first step.",
-)
-def resume_differs(evidence: Evidence) -> Iterator[Diagnosis]:
-    yield from _blank_optimizer(evidence.fsdp)
-    resumption = evidence.resumption
-    if not (resumption and (restored := resumption.restored) and restored.finished):
-        return
-    symptom = next(resume(evidence.fsdp, resumption), None)
-    if symptom and not differs_before_saving(evidence.fsdp, resumption):
-        lost = _not_restored(resumption.until_saved, restored)
-        state = "The weights are restored, but not all the state that updates them."
-        yield Diagnosis(
-            "resume",
-            "The resumed run leaves the unbroken one\n"
-            + (f"{subject(lost, 'is', 'are')} not restored." if lost else state),
-            lost or symptom.parameters,
-            explains={"resume"},
-            fix="save and load every rank's shard of the weights." if lost else "",
-        )
-
-
-def _blank_optimizer(trace: Trace) -> Iterator[Diagnosis]:
-    """Finds the fault in a script's own run, from an optimizer that has no moments."""
-    facts = [trace.of_rank(rank, BlankOptimizer) for rank in range(trace.world_size)]
-    # Every rank must agree, since one rank's shards may simply have had no gradient yet.
-    if not all(facts):
-        return
-    fact = facts[0][0]
-    if fact.was_restored:
-        message = (
-            "The optimizer's state is lost on resuming\n"
-            f"After the checkpoint is loaded{at(fact.location)}, its moments start again from zero."
-        )
-        fix = "save and load the optimizer's state with the model's."
-    else:
-        message = (
-            "The optimizer counts a step that it took before any backward\n"
-            f"Reading its state{at(fact.location)} made it step, which shifts its bias correction."
-        )
-        fix = "read a fresh optimizer's state only in order to load a checkpoint into it."
-    yield Diagnosis("resume", message, fix=fix, location=fact.location)
-
-
-def _not_restored(saved: Trace, restored: Trace) -> list[str]:
-    """The parameters of which some rank starts with other values than it saved."""
-    names = []
-    for rank in range(saved.world_size):
-        steps = saved.of_rank(rank, Step)
-        before = steps[-1].weights if steps else saved.of_rank(rank, Start)[-1].weights
-        after = restored.of_rank(rank, Start)[-1].weights
-        names += [n for n in after if n in before and after[n].digest != before[n].digest]
-    return list(dict.fromkeys(names))

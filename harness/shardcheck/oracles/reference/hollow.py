@@ -33,6 +33,7 @@ from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.utils import _cast_forward_inputs
 from torch.utils import swap_tensors
+from torch.utils._pytree import tree_map_only
 
 from shardcheck.parallel.fsdp import Fsdp1Unit, Fsdp2Unit, LiveUnit
 from shardcheck.parallel.parameters import Slot, parameter_slots, put_in, slots_under, tensor_in
@@ -119,7 +120,9 @@ def hollow_out_fsdp(
     @patched(fully_sharded_data_parallel, "_flatten_optim_state_dict")
     def load_state(original: Any, optim_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         # `load_sharded_optimizer_state_dict` gives shards, whatever the model holds.
-        return original(_gather_state_dict(optim_state_dict), *args, **kwargs)
+        whole = _gather_state_dict(optim_state_dict)
+        # A unit's parameters share one `step` tensor there, which each would then advance.
+        return original(tree_map_only(Tensor, Tensor.clone, whole), *args, **kwargs)
 
     @patched(FullyShardedDataParallel, "forward")
     def forward(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,8 @@ from shardcheck.programs.scenario import checkpoints
 from shardcheck.programs.scenario.loop import batch_generator, build_loop, draw_batch, take_step
 from shardcheck.programs.size_limit import SizeLimit, guard_new_models
 from shardcheck.record.inventory import Inventory
+from shardcheck.record.probes.probe import Probe
+from shardcheck.record.probes.training_state import TrainingStateProbe
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.recorder import Recorder
 from shardcheck.record.stopping import StopAfter
@@ -34,7 +36,11 @@ class ScenarioProgram:
     """Trains for all of the scenario's steps."""
 
     scenario: Scenario
-    probes = ()
+    probes_in_reference = ()
+
+    @property
+    def probes(self) -> tuple[type[Probe], ...]:
+        return (TrainingStateProbe,) if self.scenario.resume else ()
 
     def run(self, recorder: Recorder) -> None:
         self._train(self._build(recorder), recorder, self.scenario.steps)

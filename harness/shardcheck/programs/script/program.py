@@ -5,17 +5,21 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
 
 from shardcheck.data.progress import Request
 from shardcheck.fake_cuda.devices import DeviceMap
 from shardcheck.integrations.hooks import ScriptRank, in_script
 from shardcheck.launch.device import device
+from shardcheck.launch.groups import cpu_group
+from shardcheck.launch.rank import Rank
 from shardcheck.patching import Function, patched
 from shardcheck.programs.program import pretend_gpu
 from shardcheck.programs.script.early_variables import watch_variables
 from shardcheck.programs.script.environment import enter_environment
-from shardcheck.programs.script.files.overlay import Overlay
 from shardcheck.programs.script.files.protect import protect_files
 from shardcheck.programs.script.inner_launcher import launch_in_place
 from shardcheck.programs.script.main_module import import_as_spawned_child, run_as_main
@@ -27,9 +31,12 @@ from shardcheck.programs.script.processes import (
     spawn_in_place,
 )
 from shardcheck.programs.script.randomness import announce_draws, repeat_entropy
+from shardcheck.programs.script.running import RunningScript
+from shardcheck.programs.script.saves import SaveWatcher
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.programs.script.trackers import switch_off_trackers
 from shardcheck.record.probes import IN_SCRIPTS
+from shardcheck.record.probes.training_state import TrainingStateProbe
 from shardcheck.record.randomness import RandomState
 from shardcheck.record.recorder import Recorder
 from shardcheck.record.stopping import StopAfter, StopPolicy
@@ -48,26 +55,30 @@ class ScriptProgram:
     command: ScriptCommand
     steps: int
     config: "LaunchConfig | None"
-    until: Callable[[Recorder, int], StopPolicy] | None = None
-    """Makes another policy than stopping at once, from the recorder and `steps`."""
+    until: Callable[[RunningScript], StopPolicy] | None = None
+    """Makes another policy than stopping after `steps`."""
+    files: str | None = None
+    """The overlay's layer of an earlier launch, to start from."""
     probes = IN_SCRIPTS
+    probes_in_reference = (TrainingStateProbe,)
 
     def run(self, recorder: Recorder) -> None:
         """For the order of these calls, see [Note: The order of patches]."""
         script, rank, note = self.command.script, recorder.rank, functools.cache(recorder.note)
         initial_rng_state = RandomState.capture()
-        recorder.stop_policy = (
-            self.until(recorder, self.steps) if self.until else StopAfter(self.steps)
-        )
         # A script's code before `mp.spawn` is meant to run once, in the parent, but here it runs on
         # every rank. So until the spawn only rank 0 writes to the overlay layer that the ranks
         # share, and each other rank writes to a layer of its own that is then dropped.
         shared, own = rank.scratch / "files", rank.scratch / f"parent-{rank.index}"
+        if self.files:
+            _take_over(self.files, shared, rank)
         overlay = protect_files(own if script.spawns and rank.index else shared, rank.scratch)
         share_files = functools.cache(lambda: overlay.use_layer(shared))
+        running = RunningScript(recorder, self.steps, overlay, SaveWatcher(recorder, overlay))
+        recorder.stop_policy = self.until(running) if self.until else StopAfter(self.steps)
         switch_off_trackers(script.folder)
         size_limit = limit_model_size(self.command, rank, note)
-        _adapt_to_rank(recorder, overlay, note, share_files)
+        _adapt_to_rank(running, note, share_files)
         enter_environment(self.command, rank, note)
         if self.config:
             # Imported here, so that a plain script need not wait for accelerate and transformers.
@@ -92,6 +103,12 @@ class ScriptProgram:
         threading._shutdown()  # type: ignore[attr-defined]
 
 
+def _take_over(layer: str, target: Path, rank: Rank) -> None:
+    if rank.index == 0:
+        Path(layer).rename(target)
+    dist.barrier(cpu_group())
+
+
 def _crash_with_the_training_thread(recorder: Recorder) -> None:
     """Python only prints an exception in a thread, and the script would seem to end well."""
 
@@ -105,9 +122,9 @@ def _crash_with_the_training_thread(recorder: Recorder) -> None:
         original(raised)
 
 
-def _adapt_to_rank(recorder: Recorder, overlay: Overlay, note: _AddNote, on_join: Function) -> None:
+def _adapt_to_rank(script: RunningScript, note: _AddNote, on_join: Function) -> None:
     """Patches the process group and the integrated libraries, and without a GPU imitates CUDA."""
-    rank = recorder.rank
+    recorder, rank, overlay = script.recorder, script.recorder.rank, script.overlay
     has_gpu = bool(rank.placement.gpus)
     place = DeviceMap(device(), note)
     on_nccl = functools.partial(note, "The script's NCCL was mapped to gloo.")
@@ -123,7 +140,15 @@ def _adapt_to_rank(recorder: Recorder, overlay: Overlay, note: _AddNote, on_join
 
     in_script.apply(
         ScriptRank(
-            has_gpu, group.has_nccl, reading, editing, saving, group.joining, note, after_step
+            has_gpu,
+            group.has_nccl,
+            reading,
+            editing,
+            saving,
+            group.joining,
+            note,
+            after_step,
+            script.saves.save,
         )
     )
     if has_gpu:

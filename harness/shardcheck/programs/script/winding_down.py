@@ -30,7 +30,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from shardcheck.data.progress import RanDry, Request, WindingDown
 from shardcheck.patching import Function, caller, patch
 from shardcheck.patching.user_code import current_user_line, runs_users_code
-from shardcheck.record.recorder import Recorder
+from shardcheck.programs.script.running import RunningScript
 from shardcheck.record.stopping import MOST_SKIPPED_STEPS, StopPolicy
 
 # Loaders go on for about this long, so that a short epoch ends as it really would.
@@ -43,8 +43,8 @@ _MOST_MODELS = 3
 class WindDown(StopPolicy):
     """Winds the script down after `steps` steps of each model."""
 
-    def __init__(self, recorder: Recorder, steps: int) -> None:
-        self._recorder, self._steps = recorder, steps
+    def __init__(self, script: RunningScript) -> None:
+        self._recorder, self._steps = script.recorder, script.steps
         self._models = self._taken = 0
         self._trained: WeakSet[nn.Module] = WeakSet()
         self._passes = self._passes_in_a_step = 0

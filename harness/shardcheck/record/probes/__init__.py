@@ -1,5 +1,6 @@
 """Probes gather the facts from which the judge names a cause."""
 
+from shardcheck.record.probes.blank_optimizer import OptimizerStateProbe
 from shardcheck.record.probes.bypass import BypassProbe, OutputProbe
 from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
@@ -7,12 +8,12 @@ from shardcheck.record.probes.clipping import ClippingProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.evaluation import EvaluationProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
-from shardcheck.record.probes.loop import OptimizerStateProbe
 from shardcheck.record.probes.meshes import MeshProbe
 from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
 from shardcheck.record.probes.probe import Probe
 from shardcheck.record.probes.samples import SamplesProbe
 from shardcheck.record.probes.schedule import RateProbe
+from shardcheck.record.probes.training_state import TrainingStateProbe
 
 IN_FSDP_RUN: tuple[type[Probe], ...] = (
     BufferProbe,
@@ -37,4 +38,5 @@ IN_SCRIPTS: tuple[type[Probe], ...] = (
     EvaluationProbe,
     OptimizerStateProbe,
     SamplesProbe,
+    TrainingStateProbe,
 )

@@ -4,8 +4,10 @@ import errno
 import fcntl
 import os
 import posix
+import shutil
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +23,7 @@ from shardcheck.programs.script.files.view import (
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHUNK_BYTES = 1 << 20
+_CLOCK_TICK = 0.005
 
 
 class Overlay:
@@ -39,13 +42,20 @@ class Overlay:
         """From now on, see and add to the changes that are kept in `folder`."""
         self.view, self.folder = View(folder), str(folder)
 
+    def copy_layer(self, target: str) -> None:
+        """Makes `target` a layer with the changes that have been made so far."""
+        posix.mkdir(target)
+        with self.exclusive():
+            for part in ("files", "hidden"):
+                _copy_tree(f"{self.folder}/{part}", f"{target}/{part}")
+
     def open(self, path: AnyPath, flags: int, mode: int = 0o777, dir_fd: int | None = None) -> int:
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         follow = not (exclusive or flags & os.O_NOFOLLOW)
         node = self.view.find(path, dir_fd, follow)
         if _is_special(node) or not flags & _WRITING:
             return posix.open(node.source, flags, mode)
-        with self._exclusive():
+        with self.exclusive():
             node = self.view.find(path, dir_fd, follow)
             if exclusive and node.mode:
                 raise os_error(errno.EEXIST, path)
@@ -53,7 +63,7 @@ class Overlay:
 
     def for_editing(self, path: AnyPath, dir_fd: int | None = None, follow: bool = True) -> str:
         """The path at which to edit the file at `path`. The file there has the same contents."""
-        with self._exclusive():
+        with self.exclusive():
             return self._writable(self.view.find(path, dir_fd, follow), keep=True)
 
     def for_editing_open(self, descriptor: int) -> int | str | None:
@@ -64,7 +74,7 @@ class Overlay:
         """
         if not self._reads_real_file(descriptor):
             return descriptor
-        with self._exclusive():
+        with self.exclusive():
             try:
                 node = self.view.find(descriptor_path(descriptor), follow=False)
             except (FileNotFoundError, NotADirectoryError):
@@ -81,7 +91,7 @@ class Overlay:
 
     def for_saving(self, path: AnyPath) -> str:
         """The path at which to save a model. Even in a download cache, this is in the layer."""
-        with self._exclusive():
+        with self.exclusive():
             node = self.view.find(path)
             if _is_special(node) or is_under(node.path, self._own):
                 return self._writable(node, keep=False)
@@ -90,7 +100,7 @@ class Overlay:
     @contextmanager
     def creating(self, path: AnyPath, dir_fd: int | None) -> Iterator[str]:
         """Yields the path at which to make a folder, link or pipe. `path` must not exist yet."""
-        with self._exclusive():
+        with self.exclusive():
             node = self.view.find(path, dir_fd, follow=False)
             if node.mode:
                 raise os_error(errno.EEXIST, path)
@@ -103,7 +113,7 @@ class Overlay:
             posix.link(source.path if is_real else self._copy_up(source, keep=True), target)
 
     def remove(self, path: AnyPath, dir_fd: int | None, folder: bool) -> None:
-        with self._exclusive():
+        with self.exclusive():
             node = self.view.find(path, dir_fd, follow=False)
             self._require_removable(node, folder)
             if node.copy_mode:
@@ -111,7 +121,7 @@ class Overlay:
             self._drop_real(node)
 
     def rename(self, old: AnyPath, new: AnyPath, old_fd: int | None, new_fd: int | None) -> None:
-        with self._exclusive():
+        with self.exclusive():
             source = self.view.find(old, old_fd, follow=False)
             target = self.view.find(new, new_fd, follow=False)
             if not source.mode:
@@ -202,7 +212,7 @@ class Overlay:
                 _copy_attributes(folder.path, folder.copy)
 
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Locks out other threads and ranks. Re-entrant, because a `__del__` may change a file."""
         if getattr(self._thread, "holds_lock", False):
             yield
@@ -217,6 +227,33 @@ class Overlay:
             fcntl.flock(lock, fcntl.LOCK_UN)
             posix.close(lock)
             self._thread.holds_lock = False
+
+
+def _copy_tree(source: str, target: str) -> None:
+    """`shutil` would take the layer's paths for those that they stand for."""
+    status = posix.lstat(source)
+    if stat.S_ISLNK(status.st_mode):
+        posix.symlink(posix.readlink(source), target)
+        return
+    if stat.S_ISDIR(status.st_mode):
+        posix.mkdir(target)
+        # A script may find its latest checkpoint by `getctime`, which only the order can keep.
+        entries = sorted(
+            posix.scandir(source), key=lambda e: e.stat(follow_symlinks=False).st_ctime_ns
+        )
+        for entry in entries:
+            _copy_tree(entry.path, f"{target}/{entry.name}")
+            time.sleep(_CLOCK_TICK if len(entries) in range(2, 100) else 0)
+    elif stat.S_ISREG(status.st_mode):
+        with (
+            open(source, "rb", opener=posix.open) as old,
+            open(target, "wb", opener=posix.open) as new,
+        ):
+            shutil.copyfileobj(old, new)
+    else:
+        return
+    posix.chmod(target, stat.S_IMODE(status.st_mode))
+    posix.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _copy_attributes(real: str, copy: str) -> None:

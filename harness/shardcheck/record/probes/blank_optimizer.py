@@ -1,4 +1,4 @@
-"""Watches what a script's own loop does with its data, gradients and checkpoints."""
+"""Sees an optimizer that has lost its state, or that has counted a step too many."""
 
 import functools
 from typing import Any

@@ -1,0 +1,71 @@
+"""The first launch of `--resume`: it keeps its files as they were at a save, and goes on."""
+
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardcheck.data.checkpoints import Interrupted
+from shardcheck.data.progress import Request
+from shardcheck.launch.groups import cpu_group
+from shardcheck.programs.script.running import RunningScript
+from shardcheck.record.stopping import MOST_SKIPPED_STEPS, StopPolicy
+
+PATIENCE_SECONDS = 30.0
+"""How long a script that has not saved by its last compared step may take to do so."""
+
+
+class UntilPastASave(StopPolicy):
+    """Ends the rank `steps` steps after its last save within `steps` steps, or its first one.
+
+    No epoch is cut short: the second launch may work out its place from their lengths.
+    """
+
+    def __init__(self, script: RunningScript) -> None:
+        self._script, self._steps = script, script.steps
+        self._taken = self._seen_files = 0
+        self._kept_after: int | None = None
+        self._give_up_at = float("inf")
+        self._has_given_up = False
+        # If the script ends right after its only save, its last files are the ones to resume from.
+        script.recorder.rank.emit(Interrupted(0, script.overlay.folder))
+
+    def request(self) -> Request:
+        return "save" if self._taken == self._steps and self._kept_after is None else "go on"
+
+    def is_due(self, taken: int, skipped: int) -> bool:
+        if self._kept_after is None:
+            return self._has_given_up or skipped > MOST_SKIPPED_STEPS
+        return taken >= self._kept_after + self._steps and taken > self._steps
+
+    def after_update(self, taken: int, skipped: int) -> None:
+        """Every rank has finished the saves of the step before, and none has begun the next."""
+        if taken == self._taken:
+            return
+        self._taken = taken
+        if taken == self._steps:
+            self._give_up_at = time.monotonic() + PATIENCE_SECONDS
+        files, self._seen_files = self._seen_files, self._script.saves.files_with_tensors
+        has_saved, self._has_given_up = _on_any_rank(
+            self._seen_files > files, time.monotonic() > self._give_up_at
+        )
+        if has_saved and (self._kept_after is None or taken <= self._steps + 1):
+            self._kept_after = taken - 1
+            self._keep_files(taken - 1 + skipped)
+
+    after_step = after_update
+
+    def _keep_files(self, step: int) -> None:
+        rank = self._script.recorder.rank
+        if rank.index == 0:
+            folder = Path(rank.scratch).resolve() / f"after-step-{step}"
+            self._script.overlay.copy_layer(str(folder))
+            rank.emit(Interrupted(step, str(folder)))
+        dist.barrier(cpu_group())
+
+
+def _on_any_rank(*flags: bool) -> list[bool]:
+    counts = torch.tensor(flags, dtype=torch.int64, device="cpu")
+    dist.all_reduce(counts, group=cpu_group())
+    return [count > 0 for count in counts.tolist()]
