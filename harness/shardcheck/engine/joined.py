@@ -6,7 +6,7 @@ from shardcheck.data.joined import JoinedCompared, NotJoined
 from shardcheck.data.trace import Trace
 from shardcheck.engine.experiments import Runner
 from shardcheck.errors import BadInput
-from shardcheck.judge.endings import culprit, describe
+from shardcheck.judge.endings import culprit, in_one_line
 from shardcheck.judge.evidence import Evidence
 from shardcheck.launch.protocol import current_job
 from shardcheck.programs.script.joined import JoinedRun
@@ -43,5 +43,4 @@ def _compare(program: ScriptProgram, runner: Runner) -> JoinedCompared | NotJoin
 def _failure(trace: Trace, who: str) -> NotJoined | None:
     if (reason := trace.first(NotJoined)) or not (found := culprit(trace)):
         return reason
-    ending = ": ".join(describe(trace, *found)[0].splitlines()[:2])
-    return NotJoined(f"the script fails in {who} ({ending})")
+    return NotJoined(f"the script fails in {who} ({in_one_line(trace, *found)})")

@@ -41,6 +41,8 @@ def _patch_mixed_precision(place: DeviceMap) -> None:
         init(self, place.device_type(device), *args, **kwargs)
 
     patch(torch.autocast, "__init__", autocast)
+    # `nn.Transformer` avoids its fused evaluation under CUDA's autocast, but not under the CPU's.
+    patch(torch.backends.mha, "get_fastpath_enabled", _unless_under_autocast)
     patch(torch.amp.GradScaler, "__init__", scaler)
     for name in ("group_norm", "layer_norm"):
         patch(torch.nn.functional, name, _in_float32_under_autocast)
@@ -52,6 +54,10 @@ def _patch_mixed_precision(place: DeviceMap) -> None:
         "is_autocast_enabled": lambda device_type="cuda": torch.is_autocast_enabled("cpu"),
     }
     show_to_users(torch, state, lambda: None)
+
+
+def _unless_under_autocast(is_enabled: Function) -> bool:
+    return bool(is_enabled()) and not torch.is_autocast_enabled("cpu")
 
 
 def _in_float32_under_autocast(function: Function, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ import re
 
 from shardcheck.data.events import Ending
 from shardcheck.data.facts import PretendGpu, Shrunk
+from shardcheck.data.trace import Trace
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 
@@ -35,7 +36,7 @@ def excuse(evidence: Evidence) -> str | None:
     frames = _FRAME.findall(crash.traceback)
     innermost = frames[-1][0] if frames else ""
     on_cpu = evidence.fsdp.first(PretendGpu) is not None
-    if on_cpu and (_LACKS_GPU.search(crash.error) or _GPU_CODE.search(innermost)):
+    if needs_a_gpu(evidence.fsdp, crash):
         return "The program needs a real GPU, and a CPU stands in for one. Check it on a GPU."
     # The reference still calls FSDP's entry points, so FSDP rejects a bad argument in both runs.
     if _SHARDING_CODE.search(innermost) or not reference_crashes_alike(evidence, crash):
@@ -60,6 +61,11 @@ def excuse(evidence: Evidence) -> str | None:
     if in_library or any(for_fsdp) or evidence.layout.units or "fsdp" in crash.error.lower():
         return "The script fails before its first step, also when FSDP shards nothing."
     return "The script fails before its first step, also without FSDP."
+
+
+def needs_a_gpu(run: Trace, crash: Ending) -> bool:
+    in_gpu_code = any(_GPU_CODE.search(file) for file, _ in _FRAME.findall(crash.traceback)[-1:])
+    return bool(run.first(PretendGpu) and (in_gpu_code or _LACKS_GPU.search(crash.error)))
 
 
 def reference_crashes_alike(evidence: Evidence, crash: Ending) -> bool:

@@ -79,6 +79,10 @@ def peer_named(transfer: Transfer) -> str:
     return "any rank" if transfer.peer is None else f"rank {transfer.peer}"
 
 
+def in_one_line(trace: Trace, rank: int, ending: Ending) -> str:
+    return ": ".join(describe(trace, rank, ending)[0].splitlines()[:2])
+
+
 def describe(trace: Trace, rank: int, ending: Ending) -> tuple[str, str]:
     """The message and the fix for a rank's ending."""
     where = at(ending.location)

@@ -13,7 +13,7 @@ from shardcheck.data.fingerprints import Fingerprint
 from shardcheck.data.trace import Trace
 from shardcheck.judge.evidence import Evidence, Resumption
 from shardcheck.judge.history import History
-from shardcheck.judge.phrases import ranks_named, subject
+from shardcheck.judge.phrases import listed, ranks_named, subject
 from shardcheck.judge.saved import contents_of
 
 # An optimizer may turn its weights into others to save them, and back, as schedule-free ones do.
@@ -180,7 +180,7 @@ def _moments_lost(
 ) -> Lost:
     keys = dict.fromkeys(key for _, keys in found.values() for key in keys)
     where = _where({name: ranks for name, (ranks, _) in found.items()}, restored)
-    detail = f"For {subject(found)}, {subject(keys, 'is', 'are')} not what was saved{where}."
+    detail = f"{subject(found, 'has', 'have')} another {listed(keys)} than was saved{where}."
     return Lost("optimizer", detail, list(found), location)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from shardcheck.data.trace import Step
 from shardcheck.judge.agreement import largest_gap
 from shardcheck.judge.cause import Symptom
-from shardcheck.judge.endings import culprit, describe, failures
+from shardcheck.judge.crashes import needs_a_gpu
+from shardcheck.judge.endings import culprit, failures, in_one_line
 from shardcheck.judge.evidence import Evidence, Resumption
 from shardcheck.judge.phrases import listed, subject
 from shardcheck.judge.restoring import has_loaded, lost_on_resuming, resumed_from, starts_over
@@ -77,8 +78,7 @@ def resume_doubt(evidence: Evidence) -> str | None:
 def _doubt_about_a_script(resumption: Resumption) -> str | None:
     first, second = resumption.until_saved, resumption.restored
     if found := culprit(first):
-        how = ": ".join(describe(first, *found)[0].splitlines()[:2])
-        return f"The launch that was to be resumed failed. {how}"
+        return f"The launch that was to be resumed failed. {in_one_line(first, *found)}"
     if second is None:
         return (
             f"The script saved nothing in {len(first.steps)} steps, so it cannot be resumed. "
@@ -88,9 +88,11 @@ def _doubt_about_a_script(resumption: Resumption) -> str | None:
     files = f"It had saved {listed(list(names)[:4])}."
     if found := culprit(second):
         is_lookup = found[1].error.startswith(("FileNotFoundError", "SystemExit"))
-        if found[1].kind == "timeout" or is_lookup or not has_loaded(resumption):
-            how = ": ".join(describe(second, *found)[0].splitlines()[:2])
-            return f"The second launch failed before it had loaded the save. {how} {files}"
+        how = in_one_line(second, *found)
+        if found[1].kind == "timeout" or needs_a_gpu(second, found[1]):
+            return f"The second launch cannot be checked on this machine. {how}"
+        if is_lookup or not has_loaded(resumption):
+            return f"The second launch failed before it had loaded the save. {files} {how}"
         return None
     if not second.steps:
         return "The second launch took no step. Give it more with --resume-args."

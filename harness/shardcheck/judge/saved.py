@@ -133,11 +133,14 @@ class Contents:
         return self.earlier[1] | self.held
 
     @cached_property
-    def unknown_elements(self) -> int:
-        """Of the tensors that are no weight of any step: averages, buffers, or a conversion."""
+    def _unknown(self) -> list[Fingerprint]:
+        """The tensors that are no weight of any step: averages, buffers, or a conversion."""
         known = self.recognised.keys() | self.untrained.keys()
-        unknown = (found for key, found in self.tensors.items() if key not in known)
-        return sum(each.numel for found in unknown for each in found)
+        return [each for key, found in self.tensors.items() if key not in known for each in found]
+
+    @property
+    def unknown_elements(self) -> int:
+        return sum(each.numel for each in self._unknown)
 
     def _sources(self, key: str, weights: Sequence[Weight]) -> list[Weight]:
         return [each for tensor in self.tensors[key] for each in sources_of(tensor, weights)]
@@ -173,12 +176,26 @@ class Contents:
     def is_vouched_for(self) -> bool:
         """It holds trained weights, or whatever the reference made of them."""
         if self.flaws or self.recognised:
-            return not self.flaws
+            return not self.flaws and (self.reference is not None or self._is_only_rearranged)
         theirs = self.reference.tensors if self.reference else {}
         weights = {key: found[0] for key, found in theirs.items() if found[0].shape in self._shapes}
         pairs = ((self.tensors.get(key), expected) for key, expected in weights.items())
         are_alike = all(found and _is_alike(found[0], expected) for found, expected in pairs)
         return are_alike and bool(weights.keys() - self.untrained.keys())
+
+    @property
+    def _is_only_rearranged(self) -> bool:
+        """Splitting or permuting the matrices that were not recognised would keep their norm."""
+        held = {each.name for found in self.recognised.values() for each in found}
+        absent = [each.fingerprint for each in self.trained if each.name not in held]
+        wanted, got = (
+            [each for each in side if len(each.shape) > 1] for side in (absent, self._unknown)
+        )
+        if not (wanted and got):
+            return True
+        tolerance = 2 * max(_FP32_EPSILON, *(each.epsilon for each in got))
+        squares = [sum(each.squares for each in side) for side in (wanted, got)]
+        return math.isclose(*squares, rel_tol=tolerance)
 
     @cached_property
     def ranks_without_moments(self) -> list[int]:
@@ -219,8 +236,10 @@ class Contents:
         names = {each.name for found in self.held.values() for each in found}
         for key, expected in reference.tensors.items():
             wanted = {each.name for each in reference.held.get(key, ())}
-            is_weight = expected[0].shape in self._shapes and math.isfinite(expected[0].squares)
-            if key in self.held or not (wanted or is_weight):
+            is_weight = expected[0].shape in self._shapes
+            is_converted = len(expected[0].shape) > 1 and bool(reference.held)
+            is_finite = math.isfinite(expected[0].squares)
+            if key in self.held or not (is_finite and (is_weight or is_converted)):
                 continue
             name = min(wanted, default=_last_key(key))
             found = self.tensors.get(key)
@@ -228,7 +247,7 @@ class Contents:
                 # Files of single ranks may hold shards in any form.
                 if self.is_per_rank or self.is_flat or not wanted.isdisjoint(names):
                     continue
-                if found:
+                if found and is_weight:
                     detail = f"the shape {found[0].shape} in place of {expected[0].shape} for"
                     yield Flaw("shape", key, name, detail)
                 elif wanted:

@@ -12,13 +12,13 @@ from shardcheck.report.model import Outcome, Report
 _WORDS = {"evaluation": "evaluation", "saving": "saving", "end": "the script's end"}
 
 
-def reached(evidence: Evidence) -> Iterator[Stage]:
+def reached(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator[Stage]:
     run, expected = evidence.fsdp.whole, evidence.expected
     if run.first(Evaluated):
         yield "evaluation"
     if any(each.has_weights or each.save.read_error for each in evidence.saves):
         yield "saving"
-    if evidence.resumption and evidence.resumption.restored and evidence.resumption.restored.steps:
+    if evidence.resumption and outcomes["resume"] != "skipped":
         yield "resuming"
     # Without winding down, only a script of fewer steps than were asked for ends by itself.
     may_have_ended = expected.finishes or len(evidence.optimizer_steps) < expected.steps
@@ -30,7 +30,7 @@ def not_checked(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator
     """A script that ended without evaluating or saving has no such part."""
     if not evidence.expected.is_script:
         return
-    stages = set(reached(evidence))
+    stages = set(reached(evidence, outcomes))
     if "end" not in stages:
         yield from (words for stage, words in _WORDS.items() if stage not in stages)
     if "saving" in stages and outcomes.get("saved") == "skipped":

@@ -63,7 +63,7 @@ def judge(evidence: Evidence, blank: Report) -> Report:
         output=_output(evidence.fsdp),
         traceback=_unreported_traceback(evidence, findings),
         loss_meaning=_SCRIPTS_LOSS if evidence.expected.is_script else "",
-        reached=tuple(reached(evidence)),
+        reached=tuple(reached(evidence, outcomes)),
         not_checked=tuple(not_checked(evidence, outcomes)),
     )
 

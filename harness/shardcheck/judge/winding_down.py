@@ -7,7 +7,7 @@ from shardcheck.data.facts import Unmirrored
 from shardcheck.data.progress import Evaluated, RanDry, Saving, Unfinished
 from shardcheck.data.trace import Step, Trace
 from shardcheck.judge.crashes import excuse, is_about_shards, reference_crashes_alike
-from shardcheck.judge.endings import culprit, describe
+from shardcheck.judge.endings import culprit, in_one_line
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at
 
@@ -33,7 +33,7 @@ def _why_not_fsdps_fault(evidence: Evidence, rank: int, ending: Ending) -> str |
         return f"shardcheck could not follow the script to its end: {ending.error}"
     if ending.kind == "lost":
         return None
-    how = ": ".join(describe(fsdp, rank, ending)[0].splitlines()[:2])
+    how = in_one_line(fsdp, rank, ending)
     if _has_cut_uneven_epochs(fsdp):
         return f"The script fails after epochs of unequal length were cut short. {how}"
     if reason := excuse(evidence):

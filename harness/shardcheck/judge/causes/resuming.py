@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from shardcheck.data.facts import BlankOptimizer
 from shardcheck.data.trace import Trace
-from shardcheck.judge.cause import TRAINING, Diagnosis, cause
+from shardcheck.judge.cause import TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at
 from shardcheck.judge.restoring import Lost, lost_in_the_run, lost_on_resuming, starts_over
@@ -76,8 +76,8 @@ def _diagnosis(lost: Sequence[Lost], when: str) -> Diagnosis:
         "resume",
         "\n".join(lines),
         first.names,
-        # A load within the run may also set the FSDP run apart from the reference.
-        explains=TRAINING if first.location else {"resume"},
+        # A load within the run may also make the FSDP run leave the reference, or crash.
+        explains=TRAINING_OR_CRASH if first.location else {"resume"},
         severity="warning" if first.part in _WARNINGS else "error",
         fix=fix,
         location=first.location,

@@ -43,15 +43,21 @@ def saved(evidence: Evidence) -> Iterator[Symptom] | None:
 
 def saved_notes(evidence: Evidence) -> Iterator[str]:
     with_weights = [each for each in evidence.saves if each.has_weights or each.save.read_error]
-    for contents in [each for each in with_weights if not each.held and each.earlier[1]][:1]:
+    for contents in [
+        each for each in with_weights if each.earlier[1] and not (each.held or each.flaws)
+    ][:1]:
         step = contents.earlier[0]
         yield f"{contents.save.name} holds the weights of step {step}. {_when(contents)}"
-    if with_weights and not any(each.is_vouched_for or each.flaws for each in with_weights):
+    is_settled = any(each.is_vouched_for or each.flaws for each in with_weights)
+    if with_weights and not (is_settled or any(saved_stale.rule(evidence))):
         contents = with_weights[0]
         if error := contents.save.read_error:
             yield f"{contents.save.name} could not be read back: {error}"
         else:
-            yield f"The tensors in {contents.save.name} were not recognised as the model's."
+            yield (
+                f"Not all the trained weights were recognised in {contents.save.name}. "
+                "It may hold them in another form."
+            )
 
 
 @cause(
@@ -66,7 +72,7 @@ def saved_shard(evidence: Evidence) -> Iterator[Diagnosis]:
     for contents, flaws in _flawed(evidence, "shard", "shape"):
         first, names = flaws[0], list(dict.fromkeys(flaw.name for flaw in flaws))
         whose = f"the shards of {ranks_named(contents.save.ranks)}"
-        others = f" So it is for {subject(names[1:])}." if names[1:] else ""
+        others = f" The same goes for {subject(names[1:])}." if names[1:] else ""
         yield _diagnosis(
             contents,
             "does not hold the trained weights",

@@ -36,6 +36,7 @@ class DTensorFacade:
         self._imitations: dict[tuple[int, ...], Shard] = {}
         attributes: dict[str, Callable[[Tensor], Any]] = {
             "full_tensor": returning,
+            "redistribute": returning,
             "to_local": lambda tensor: returning(self._local(tensor)),
             "_local_tensor": lambda tensor: self._local(tensor).detach(),
             "device_mesh": lambda tensor: self._require_mesh(tensor).mesh,

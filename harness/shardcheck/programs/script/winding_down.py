@@ -16,7 +16,9 @@ ranks of both runs must end a loop at the same batch, so no rank decides by its 
 
 import dis
 import inspect
+import itertools
 import math
+import statistics
 import sys
 import threading
 import time
@@ -45,20 +47,22 @@ class WindDown(StopPolicy):
 
     def __init__(self, script: RunningScript) -> None:
         self._recorder, self._steps = script.recorder, script.steps
-        self._models = self._taken = 0
+        self._models = 0
         self._trained: WeakSet[nn.Module] = WeakSet()
         self._passes = self._passes_in_a_step = 0
-        self._last_step_at, self._fastest_step = -math.inf, math.inf
-        # How many batches each iterator has given since the latest step.
-        self._drawn: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        # For each iterator, how many steps had been taken when it gave its first batch.
+        self._first_batch_after: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self.start_next_model()
         patch(_BaseDataLoaderIter, "__next__", self._next_batch)
 
     def start_next_model(self) -> None:
         self.is_winding_down = False
         self._models += 1
-        self._taken, self._fastest_step = 0, math.inf
+        self._taken = 0
+        self._step_ends: list[float] = []
         self._spare_steps: int | None = None
+        self._spare_batches = 0
+        """What is left for evaluations."""
 
     def is_due(self, taken: int, skipped: int) -> bool:
         return skipped > MOST_SKIPPED_STEPS and not self.is_winding_down
@@ -80,37 +84,40 @@ class WindDown(StopPolicy):
                 self._trained.update(_trainable_parts(module))
 
     def after_update(self, taken: int, skipped: int) -> None:
+        self._taken = taken
         if taken >= self._steps and not self.is_winding_down:
             self.is_winding_down = True
             self._recorder.rank.emit(WindingDown(taken + skipped))
 
     def after_step(self, taken: int, skipped: int) -> None:
         self.after_update(taken, skipped)
-        self._taken, now = taken, time.monotonic()
-        self._fastest_step = min(self._fastest_step, now - self._last_step_at)
-        self._last_step_at = now
         self._passes_in_a_step, self._passes = self._passes, 0
-        self._drawn.clear()
-        if self.is_winding_down and self._spare_steps is None:
-            proposal = int(_RUN_ON_SECONDS / self._fastest_step)
+        if self._spare_steps is None:
+            self._step_ends.append(time.monotonic())
+        if self._spare_steps is None and self.is_winding_down:
+            durations = [end - start for start, end in itertools.pairwise(self._step_ends)]
+            proposal = int(_RUN_ON_SECONDS / statistics.median(durations or [math.inf]))
             self._spare_steps = self._recorder.agree(f"spare steps {self._models}", proposal)
+            self._spare_batches = _BATCHES_IN_A_STEP * self._spare_steps
 
     def _next_batch(self, original: Function, iterator: Any) -> Any:
         rank = self._recorder.rank
-        if rank.is_this_process and threading.current_thread() is rank.thread:
-            if self._has_given_enough(iterator) and _expects_the_end():
-                rank.emit(RanDry(current_user_line(), _length(iterator)))
-                raise StopIteration
-            self._drawn[iterator] = self._drawn.get(iterator, 0) + 1
+        is_loop = rank.is_this_process and threading.current_thread() is rank.thread
+        if is_loop and self._has_given_enough(iterator) and _expects_the_end():
+            rank.emit(RanDry(current_user_line(), _length(iterator)))
+            raise StopIteration
         return original(iterator)
 
     def _has_given_enough(self, iterator: Any) -> bool:
+        if not iterator._num_yielded:
+            self._first_batch_after[iterator] = self._taken
         # An epoch keeps one step's batches: an empty one could divide by zero, or loop for ever.
         if self._spare_steps is None or iterator._num_yielded <= self._passes_in_a_step:
             return False
-        spare_batches = _BATCHES_IN_A_STEP * self._spare_steps + self._passes_in_a_step
-        is_late = self._taken >= self._steps + self._spare_steps
-        return is_late or self._drawn.get(iterator, 0) > spare_batches
+        if self._taken != self._first_batch_after.get(iterator):  # It feeds the training.
+            return self._taken >= self._steps + self._spare_steps
+        self._spare_batches -= 1
+        return self._spare_batches < 0
 
 
 def _length(iterator: Any) -> int | None:

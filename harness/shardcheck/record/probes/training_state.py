@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from shardcheck.data.checkpoints import Loaded, Progress, TrainingState
 from shardcheck.data.fingerprints import Fingerprint
 from shardcheck.parallel.parameters import local_part
-from shardcheck.patching import Function, patch, when_imported
+from shardcheck.patching import Function, patch, patch_everywhere, when_imported
 from shardcheck.patching.user_code import current_user_line
 from shardcheck.record.arrays import comparable
 from shardcheck.record.fingerprints import fingerprint, glimpse
@@ -35,8 +35,9 @@ class TrainingStateProbe(Probe):
         patch(Optimizer, "load_state_dict", self._load_into)
         when_imported(
             "torch.distributed.checkpoint.filesystem",
-            lambda files: patch(files.FileSystemReader, "read_data", self._read_checkpoint),
+            lambda files: patch(files.FileSystemReader, "read_metadata", self._read_checkpoint),
         )
+        when_imported("safetensors.torch", patch_everywhere, "load_file", self._load_file)
         self.is_reading_back = False
         """Set while shardcheck itself loads a file."""
 
@@ -106,14 +107,17 @@ class TrainingStateProbe(Probe):
         self.emit(TrainingState(self.progress, point, weights, trainable, moments))
 
     def _load_file(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        source = args[0] if args else kwargs.get("f")
+        source = args[0] if args else kwargs.get("f", kwargs.get("filename"))
         self._note_file(source if isinstance(source, str | os.PathLike) else None)
         return original(*args, **kwargs)
 
-    def _read_checkpoint(self, original: Function, reader: Any, /, *args: Any) -> Any:
+    def _read_checkpoint(
+        self, original: Function, reader: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        metadata = original(reader, *args, **kwargs)
         self._note_file(reader.path)
         self._note(Loaded("module", current_user_line()))  # It loads in place.
-        return original(reader, *args)
+        return metadata
 
     def _load_into(self, original: Function, target: object, /, *args: Any, **kwargs: Any) -> Any:
         is_optimizer = isinstance(target, Optimizer)
