@@ -16,14 +16,18 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from fixtures.correct import SET_UPS
 from fixtures.faults import ENTRIES
 from fixtures.scripts import check
-from fixtures.scripts.catalogue import GRADIENT_FAULTS, SHARD_FAULTS
+from fixtures.scripts.catalogue import GRADIENT_FAULTS, JOB_FAULTS, SHARD_FAULTS
 from fixtures.sharding import Kit
 from shardcheck import verify
 
 COLUMNS = ("faults", "caught", "cause right", "false alarms on twins", "caught by loss alone")
 LOSS_RTOL = 1e-3
 WORKERS = 2
-SCRIPTS = {"gradient_faults.py": GRADIENT_FAULTS, "shard_faults.py": SHARD_FAULTS}
+SCRIPTS = {
+    "gradient_faults.py": GRADIENT_FAULTS,
+    "shard_faults.py": SHARD_FAULTS,
+    "job_faults.py": JOB_FAULTS,
+}
 
 
 def loss_alone_objects(report):

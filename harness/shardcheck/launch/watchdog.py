@@ -168,7 +168,7 @@ def _gpu_failures(runs: Sequence[Sequence[RankLog]]) -> list[tuple[int, Ending]]
 def _watch(
     forks: Forks, runs: list[_Run], timeout: float, on_event: Callable[[int, int, object], None]
 ) -> list[list[RankLog]]:
-    deadline, budget = time.monotonic() + timeout, Budget()
+    deadline, budget = time.monotonic() + timeout, Budget(sum(len(run.logs) for run in runs))
     while not all(run.is_over for run in runs):
         for index, rank, event in forks.poll(BEAT):
             runs[index].note(rank, event)

@@ -63,9 +63,9 @@ def test_a_pass_says_how_close_it_was():
 
 def test_training_is_called_right_only_if_nothing_but_the_baseline_failed():
     stopped = PASSING.with_check("baseline", [replace(FINDING, check="baseline")])
-    assert "FSDP trains like plain PyTorch" in to_markdown([stopped])
+    assert "steps match plain PyTorch" in to_markdown([stopped])
     for report in (replace(stopped, doubts=("?",)), stopped.with_check("finite", [FINDING])):
-        assert "FSDP trains like plain PyTorch" not in to_markdown([report])
+        assert "steps match plain PyTorch" not in to_markdown([report])
 
 
 def test_many_runs_are_listed_worst_first_and_only_those_with_news_are_detailed():
