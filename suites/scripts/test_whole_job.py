@@ -1,6 +1,8 @@
 """A script is wound down to its evaluation, its save and its end, and each of them is checked."""
 
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -51,6 +53,32 @@ def test_an_end_that_is_not_reached_is_reported_and_fails_nothing(name, note):
     assert (report.verdict, report.steps, report.reached) == ("pass", 4, ()), str(report)
     assert any(note in each.replace("Rank 1", "Rank 0") for each in report.notes), str(report)
     assert "Not checked: evaluation, saving, the script's end" in str(report)
+
+
+def test_the_end_of_a_script_downloads_and_sends_nothing(monkeypatch):
+    methods = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            methods.append(self.command)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"a metric")
+
+        do_GET = do_POST = do_PUT = answer
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            address = f"http://127.0.0.1:{server.server_port}"
+            report = check("endings.py", "publishes_at_its_end", address)
+        finally:
+            server.shutdown()
+
+    assert (report.verdict, set(methods)) == ("pass", {"GET"}), str(report)
+    for words in ("a POST request to 127.0.0.1", "a connection to", "`curl`"):
+        assert any(words in note for note in report.notes), str(report)
 
 
 def test_no_finish_ends_at_the_last_compared_step(cli, tmp_path):

@@ -24,6 +24,7 @@ from shardcheck.programs.script.files.protect import protect_files
 from shardcheck.programs.script.inner_launcher import launch_in_place
 from shardcheck.programs.script.main_module import import_as_spawned_child, run_as_main
 from shardcheck.programs.script.model_size import limit_model_size
+from shardcheck.programs.script.outbound import withhold
 from shardcheck.programs.script.processes import (
     DefaultGroup,
     fork_all_children,
@@ -97,10 +98,17 @@ class ScriptProgram:
         _crash_with_the_training_thread(recorder)
         launch_in_place(self.command.launch, rank, note, share_files, initial_rng_state.restore)
         watch_variables(rank, note)
+        # A second launch may reach the script's end within its steps.
+        withhold(_is_past(recorder, 1 if self.files else self.steps), note)
         with size_limit:
             run_as_main(self.command)
         # Like the interpreter, wait for the threads that are no daemons: one may hold the loop.
         threading._shutdown()  # type: ignore[attr-defined]
+
+
+def _is_past(recorder: Recorder, steps: int) -> Callable[[], bool]:
+    state = recorder.probe(TrainingStateProbe)
+    return lambda: state is not None and state.progress >= (0, steps)
 
 
 def _take_over(layer: str, target: Path, rank: Rank) -> None:
