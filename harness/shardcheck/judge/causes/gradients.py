@@ -1,20 +1,31 @@
 """Mistakes in how gradients are scaled and clipped."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
-from shardcheck.data.facts import Clipped, OutputModified, Unfrozen, Untied
+from shardcheck.data.facts import OutputModified, Unfrozen, Untied
+from shardcheck.data.schedule import Clipped, NormTaken, OverflowChecked
 from shardcheck.data.trace import Difference, Step
-from shardcheck.judge.cause import GRADIENTS, Diagnosis, cause
+from shardcheck.judge.cause import GRADIENTS, TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.causes.parallelism import unequal_clips
 from shardcheck.judge.causes.weighting import wrong_factors
 from shardcheck.judge.evidence import Evidence, Mismatch
-from shardcheck.judge.phrases import listed, subject
+from shardcheck.judge.peers import Peers
+from shardcheck.judge.phrases import at, listed, subject
 
 # Two ranks' clipping factors are the same if they differ by less than this fraction.
 _SAME_FACTOR = 1e-4
 # Any two numbers are multiples of each other, so a common ratio needs this many elements.
 _FEWEST_ELEMENTS = 3
+# Ranks may add up the same squares in different orders.
+_SAME_NORM = 1e-3
+_SUM_OVER_PARTS = (
+    "sum the squared norm over all parts of the model, counting each replica once, and pass its "
+    "root to clip_grads_with_norm_."
+)
 
 
 @cause(
@@ -23,11 +34,16 @@ _FEWEST_ELEMENTS = 3
     "`torch.nn.utils.clip_grad_norm_` is used on FSDP1, on hand-made shards or on one stage of a "
     "pipeline. Ranks clip too little, and unequally.",
     evidence="Gradients are right after backward. Each rank then multiplies all of its own by one "
-    "factor, which is larger than the reference's or differs between ranks.",
+    "factor, which is larger than the reference's or differs between ranks. If the clip has yet to "
+    "bite: the ranks give torch different norms, or clip unequally once the loss is magnified.",
     fix="use the wrapper's own model.clip_grad_norm_(max_norm).",
 )
 def local_clip(evidence: Evidence) -> Iterator[Diagnosis]:
-    yield from unequal_clips(evidence)
+    found = (unequal_clips, _clip_that_bit, _clip_by_own_norm, _provoked_clip)
+    yield from itertools.islice((each for rule in found for each in rule(evidence)), 1)
+
+
+def _clip_that_bit(evidence: Evidence) -> Iterator[Diagnosis]:
     first = _unexplained_gradients(evidence)
     if not (first and (factors := _local_clipping(evidence, first))):
         return
@@ -40,10 +56,95 @@ def local_clip(evidence: Evidence) -> Iterator[Diagnosis]:
         f"the whole gradient's norm calls for {theirs:.3g}.",
         first.names,
         explains=GRADIENTS,
-        fix="" if evidence.version == 1 else "give clip_grad_norm_ the DTensors, not their shards.",
+        fix=_fix_for_shards(evidence),
         step=first.step,
         location=clipped.location if clipped else None,
     )
+
+
+def _clip_by_own_norm(evidence: Evidence) -> Iterator[Diagnosis]:
+    """Ranks that must clip alike gave torch different norms, be they below the limit."""
+    trace, peers = evidence.fsdp.whole, Peers(evidence)
+    by_step: dict[int, dict[int, list[Clipped]]] = defaultdict(lambda: defaultdict(list))
+    for rank in range(trace.world_size):
+        for call in trace.of_rank(rank, Clipped):
+            if call.can_bite:
+                by_step[call.step][rank].append(call)
+    for step, by_rank in sorted(by_step.items()):
+        for rank, other in itertools.combinations(by_rank, 2):
+            for ours, theirs in _matching_calls(by_rank[rank], by_rank[other]):
+                if _have_one_norm(ours, theirs, other):
+                    continue
+                are_shards = any(peers.hold_other_shards(rank, other, n) for n in ours.names)
+                if are_shards and other not in ours.mesh and ours.norm is not None:
+                    part, fix = "shard", _fix_for_shards(evidence)
+                elif ours.is_of_all and theirs.is_of_all and peers.hold_other_parts(rank, other):
+                    part, fix = "part of the model", _SUM_OVER_PARTS
+                else:
+                    continue
+                how = f"leaves rank {other}'s gradients out of rank {rank}'s norm"
+                if ours.norm is not None and theirs.norm is not None:
+                    how = f"takes the norm for {ours.norm:.4g} on rank {rank} and for "
+                    how += f"{theirs.norm:.4g} on rank {other}"
+                names, first = ours.names | theirs.names, evidence.divergence
+                yield Diagnosis(
+                    "gradients-match",
+                    f"Each rank clips by the norm of its own {part}\n"
+                    f"At step {step} the clip{at(ours.location)} {how}. The ranks clip too "
+                    f"little, and unequally, whenever the whole norm is above {ours.max_norm:g}.",
+                    [name for name in evidence.layout.parameters if name in names],
+                    explains=TRAINING if first and first.point == "step" else (),
+                    fix=fix,
+                    step=step,
+                    location=ours.location,
+                )
+                return
+
+
+def _matching_calls(
+    ours: list[Clipped], theirs: list[Clipped]
+) -> Iterator[tuple[Clipped, Clipped]]:
+    """The calls of two ranks, in one step, that are the same clip."""
+    # In reverse, so that the first call that covers a parameter stands for it.
+    own, others = (
+        {n: call for call in reversed(side) for n in call.names} for side in (ours, theirs)
+    )
+    yield from dict.fromkeys((own[name], others[name]) for name in sorted(own.keys() & others))
+    if ours[0].is_of_all and theirs[0].is_of_all:
+        yield ours[0], theirs[0]
+
+
+def _have_one_norm(ours: Clipped, theirs: Clipped, their_rank: int) -> bool:
+    if ours.norm is None or theirs.norm is None:
+        return their_rank in ours.mesh
+    has_overflowed = not math.isfinite(ours.norm + theirs.norm)
+    return has_overflowed or math.isclose(ours.norm, theirs.norm, rel_tol=_SAME_NORM)
+
+
+def may_clip_by_hand(evidence: Evidence) -> bool:
+    """Whether the program takes a gradient's norm, and nothing has shown what it does with it."""
+    trace = evidence.fsdp
+    if trace.world_size == 1 or evidence.went_wrong or not trace.first(NormTaken):
+        return False
+    return not any(each.can_bite for each in trace.each(Clipped)) and not any(
+        unequal_clips(evidence)
+    )
+
+
+def _provoked_clip(evidence: Evidence) -> Iterator[Diagnosis]:
+    """A clip that is written by hand shows itself only when it bites."""
+    for found in unequal_clips(evidence.provoked) if evidence.provoked else ():
+        headline, _, detail = found.message.partition("\n")
+        yield replace(
+            found,
+            check="gradients-match",
+            message=f"{headline}\nIn a second run, the loss was magnified. {detail}",
+            explains=(),
+        )
+
+
+def _fix_for_shards(evidence: Evidence) -> str:
+    return "" if evidence.version == 1 else "give clip_grad_norm_ the DTensors, not their shards."
 
 
 def _local_clipping(evidence: Evidence, first: Mismatch) -> tuple[list[float], float] | None:
@@ -72,6 +173,53 @@ def _common_factor(step: Step, names: Collection[str]) -> float | None:
 
 
 @cause(
+    "local-overflow",
+    mistake="Each rank's loss scaler looks for an overflow in its own shards only, as the plain "
+    "GradScaler does under FSDP1. A rank that finds one skips the step and halves its scale alone, "
+    "and from then on the ranks unscale one sum of gradients by different numbers.",
+    evidence="The scaler's flag passes through no collective that reaches the ranks with the other "
+    "parts of the gradient.",
+    fix="use ShardedGradScaler, from torch.distributed.fsdp.sharded_grad_scaler.",
+)
+def local_overflow(evidence: Evidence) -> Iterator[Diagnosis]:
+    trace, peers = evidence.fsdp.whole, Peers(evidence)
+    ranks = range(trace.world_size)
+    groups = {group for fact in trace.each(OverflowChecked) for group in fact.groups}
+    for rank in ranks:
+        informed = _connected(rank, groups)
+        for fact in trace.of_rank(rank, OverflowChecked):
+            for other in sorted(set(ranks) - informed):
+                # A replica of that rank's shards finds the same overflow.
+                is_unseen = any(
+                    peers.hold_other_shards(rank, other, name)
+                    and all(peers.hold_other_shards(other, each, name) for each in informed)
+                    for name in fact.names
+                )
+                if is_unseen or peers.hold_other_parts(rank, other):
+                    is_diverged = any(
+                        len({s.skipped for s in each}) > 1 for each in evidence.fsdp.steps
+                    )
+                    yield Diagnosis(
+                        "gradients-match",
+                        "The loss scaler does not tell the other ranks of an overflow\n"
+                        f"{fact.kind}{at(fact.location)} decides on rank {rank} without rank "
+                        f"{other}, which holds other gradients. After an overflow in one of them, "
+                        "the other takes the step and keeps its scale.",
+                        explains=TRAINING_OR_CRASH if is_diverged else (),
+                        location=fact.location,
+                    )
+                    return
+
+
+def _connected(rank: int, groups: Collection[Collection[int]]) -> set[int]:
+    """The ranks that a chain of these groups links to this one, as the dimensions of a mesh do."""
+    reached = {rank}
+    for _ in groups:
+        reached = reached.union(*(group for group in groups if not reached.isdisjoint(group)))
+    return reached
+
+
+@cause(
     "gradient-scale",
     mistake="A unit's gradient is divided twice, or by the wrong number. AdamW all but hides it, "
     "until clipping or another optimizer does not. A warning if all gradients are off alike, "
@@ -83,7 +231,7 @@ def _common_factor(step: Step, names: Collection[str]) -> float | None:
 def gradient_scale(evidence: Evidence) -> Iterator[Diagnosis]:
     yield from wrong_factors(evidence)
     first = _unexplained_gradients(evidence)
-    if first is None or _local_clipping(evidence, first):
+    if first is None or (first.point == "step" and any(local_clip.rule(evidence))):
         return
     by_unit: dict[str, dict[str, Difference]] = {}
     for name, difference in first.differences.items():

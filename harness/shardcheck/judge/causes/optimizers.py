@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 
 from shardcheck.data.facts import (
     OptimizerSeen,
-    Rates,
     ReplicasCounted,
     RoundedAwayUpdates,
     ShardsAdded,
@@ -16,7 +15,7 @@ from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, UPDATES, Diagnosis, cause
 from shardcheck.judge.causes.parallelism import clips_by_another_norm, mixed_shards
 from shardcheck.judge.evidence import Evidence
-from shardcheck.judge.phrases import at, listed, subject
+from shardcheck.judge.phrases import at, subject
 from shardcheck.judge.uncompared import redrawn_at
 
 # With fewer elements than this, half of a parameter may stand still by chance.
@@ -119,36 +118,6 @@ def _settings(trace: Trace, rank: int) -> dict[str, Mapping[str, object]]:
     for seen in trace.of_rank(rank, OptimizerSeen):
         settings |= seen.settings
     return settings
-
-
-@cause(
-    "uneven-rates",
-    mistake="The ranks use different learning rates, as when the scheduler steps on rank 0 only, "
-    "or on each rank's own loss. Each shard of a weight then trains at its own rate.",
-    evidence="At the first step whose update is wrong, a parameter's rate differs between ranks.",
-    fix="step the scheduler on every rank, with the same arguments.",
-)
-def uneven_rates(evidence: Evidence) -> Iterator[Diagnosis]:
-    first = evidence.divergence
-    if first is None or first.is_of_gradients:
-        return
-    rates: dict[str, dict[int, float]] = {name: {} for name in first.names}
-    for rank in range(evidence.fsdp.world_size):
-        for fact in evidence.fsdp.of_rank(rank, Rates):
-            for name in rates.keys() & fact.by_name.keys() if fact.step == first.step else ():
-                rates[name][rank] = fact.by_name[name]
-    if names := [name for name, by_rank in rates.items() if len(set(by_rank.values())) > 1]:
-        ranks = {rate: rank for rank, rate in reversed(rates[names[0]].items())}
-        by_rank = sorted((rank, rate) for rate, rank in ranks.items())
-        yield Diagnosis(
-            "updates-match",
-            f"The ranks use different learning rates\nAt step {first.step}, {names[0]} has "
-            f"{listed(f'{rate:.6g} on rank {rank}' for rank, rate in by_rank)}.",
-            names,
-            explains={*UPDATES, "ranks-agree"},
-            is_local=True,
-            step=first.step,
-        )
 
 
 @cause(
