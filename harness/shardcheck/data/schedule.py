@@ -28,6 +28,8 @@ class SchedulerStepped:
     step: int
     scheduler: int
     """Its number, in the order in which the rank first used its schedulers."""
+    updates: int
+    """How many steps its own optimizer has taken."""
     kind: str
     argument: float | None
     """A metric such as the loss, or an epoch."""

@@ -196,9 +196,7 @@ def local_overflow(evidence: Evidence) -> Iterator[Diagnosis]:
                     for name in fact.names
                 )
                 if is_unseen or peers.hold_other_parts(rank, other):
-                    is_diverged = any(
-                        len({s.skipped for s in each}) > 1 for each in evidence.fsdp.steps
-                    )
+                    is_diverged = any(len({s.skipped for s in each}) > 1 for each in trace.steps)
                     yield Diagnosis(
                         "gradients-match",
                         "The loss scaler does not tell the other ranks of an overflow\n"

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardcheck.data.facts import Rates
+from shardcheck.data.progress import RanDry
 from shardcheck.data.schedule import Forecast, RatesSent, SchedulerStepped, Uncleared
 from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import UPDATES, Diagnosis, cause
@@ -22,6 +24,10 @@ _SAME = 1e-6
 _SPENT = 5e-5
 # A schedule may well be spent in its last steps, but not for this share and this number of them.
 _IDLE_SHARE, _IDLE_STEPS = 0.25, 3
+_FOR_EACH_RANK = (
+    "size the schedule by the calls of scheduler.step(), or step it once. A scheduler that went "
+    "through accelerator.prepare steps once for each rank."
+)
 
 
 def has_rates(evidence: Evidence) -> bool:
@@ -144,33 +150,33 @@ def _differ(first: float, second: float) -> bool:
     "often: once for each optimizer step, or for each epoch if it counts epochs.",
 )
 def schedule_too_fast(evidence: Evidence) -> Iterator[Diagnosis]:
-    trace = evidence.fsdp.whole
     by_scheduler: dict[int, list[SchedulerStepped]] = defaultdict(list)
-    for call in trace.of_rank(0, SchedulerStepped):
-        by_scheduler[call.scheduler].append(call)
-    forecasts = {each.scheduler: each for each in trace.of_rank(0, Forecast)}
+    forecasts: dict[int, Forecast] = {}
     used: dict[int, float] = {}
-    for fact in trace.of_rank(0, Rates):
-        used[fact.step] = max(used.get(fact.step, 0.0), *fact.by_name.values())
+    has_run_dry = False
+    for event in evidence.fsdp.whole.ranks[0].events:
+        if isinstance(event, SchedulerStepped):
+            by_scheduler[event.scheduler].append(event)
+        elif isinstance(event, Forecast):
+            forecasts[event.scheduler] = event
+        elif isinstance(event, Rates) and not has_run_dry:
+            used[event.step] = max(used.get(event.step, 0.0), *event.by_name.values())
+        # Winding down shortens the epochs, which hurries a rate that goes by the epoch.
+        has_run_dry |= isinstance(event, RanDry)
     for number, calls in by_scheduler.items():
-        # Winding down shortens the epochs, which hurries a scheduler that is stepped for each.
-        pace = _pace(calls, sorted(used))
-        if pace and (how := _how_spent(calls, pace, len(used), forecasts.get(number))):
+        pace = _pace(calls)
+        if pace and (how := _how_spent(calls, pace, forecasts.get(number))):
             times = "once" if pace == 1 else f"{pace} times"
-            why = (
-                f"{calls[0].kind}{at(calls[0].location)} advances {times} for each optimizer step."
-            )
-            fix = ""
-            if pace == trace.world_size > 1:
-                fix = (
-                    f"size the schedule for {pace} calls a step, or step it once. A scheduler "
-                    "that went through accelerator.prepare steps once for each rank."
-                )
+            first = calls[0]
             yield Diagnosis(
-                "schedule", f"{how}\n{why}", severity="warning", fix=fix, location=calls[0].location
+                "schedule",
+                f"{how}\n{first.kind}{at(first.location)} advances {times} in each step.",
+                severity="warning",
+                fix=_FOR_EACH_RANK if pace == evidence.fsdp.world_size > 1 else "",
+                location=first.location,
             )
             return
-    if not by_scheduler and (step := _spent_from(sorted(used.items()))):
+    if not any(map(_pace, by_scheduler.values())) and (step := _spent_from(sorted(used.items()))):
         yield Diagnosis(
             "schedule",
             f"The learning rate is spent from step {step} on, while training goes on\n"
@@ -180,34 +186,44 @@ def schedule_too_fast(evidence: Evidence) -> Iterator[Diagnosis]:
         )
 
 
-def _pace(calls: Sequence[SchedulerStepped], steps: Sequence[int]) -> int:
-    """The usual number of calls in a step. 0 unless each of these steps has one."""
-    counts = Counter(call.step for call in calls)
-    # The last step may have been cut short.
-    if len(steps) < _IDLE_STEPS or not all(counts[step] for step in steps[:-1]):
-        return 0
-    return Counter(counts[step] for step in steps[:-1]).most_common(1)[0][0]
+def _pace(calls: Sequence[SchedulerStepped]) -> int:
+    """The usual number of calls between its optimizer's steps. 0 unless there always is one."""
+    counts = Counter(call.updates for call in calls)
+    between = [counts[update] for update in range(max(calls[0].updates, 1), calls[-1].updates)]
+    return statistics.mode(between) if between and all(between) else 0
 
 
-def _how_spent(
-    calls: Sequence[SchedulerStepped], pace: int, steps: int, forecast: Forecast | None
-) -> str | None:
-    """The headline, if the schedule ends long before the job. `steps` of it have been seen."""
-    curve = list({call.step + 1: call.rate for call in calls if call.step < steps}.items())
-    if step := _spent_from(curve):
+def _how_spent(calls: Sequence[SchedulerStepped], pace: int, ahead: Forecast | None) -> str | None:
+    """The headline, if the schedule ends long before the job."""
+    steps = calls[-1].updates
+    seen = list({call.updates + 1: call.rate for call in calls if call.updates < steps}.items())
+    coming = [point for point in ahead.rates if point[0] > steps] if ahead else []
+    curve = [*seen, *coming]
+    if (step := _spent_from(seen)) and _spent_from(curve):
         return f"The learning rate is spent from step {step} on, while training goes on"
-    if forecast and forecast.rates:
-        curve = [*(point for point in curve if point < forecast.rates[0][:1]), *forecast.rates]
-        total = forecast.length.steps
-        if not forecast.length.may_end_sooner:
+    if ahead:
+        total = ahead.length.steps
+        if not ahead.length.may_end_sooner:
             steps = max(steps, total)
             if step := _spent_from(curve):
                 return f"The learning rate will be spent by step {step} of {total}"
         if pace > 1 and _ends_near(curve, total / pace):
             return f"The schedule will end at step {round(total / pace)} of {total}"
-    half_period = calls[0].half_period
-    if half_period and calls[0].argument is None and 2 * half_period <= pace * steps:
-        return f"The cosine schedule ends at step {math.ceil(half_period / pace)}, and climbs again"
+    half_period = calls[0].half_period if calls[0].argument is None else None
+    step = math.ceil(half_period / pace) if half_period else _bounces_at(seen)
+    if step and 2 * step <= steps + 1:
+        return f"The cosine schedule ends at step {step}, and climbs again"
+    return None
+
+
+def _bounces_at(curve: Curve) -> int | None:
+    """The step after which the rate touches 0 as a cosine does, and rises the way it came."""
+    rates = [rate for _, rate in curve]
+    for index in range(2, len(rates) - 2):
+        far, near, bottom, *after = rates[index - 2 : index + 3]
+        is_mirrored = not (_differ(near, after[0]) or _differ(far, after[1]))
+        if is_mirrored and abs(bottom) < _SPENT * near and 3 * near < far <= 4 * near:
+            return curve[index][0] - 1
     return None
 
 

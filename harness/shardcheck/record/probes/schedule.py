@@ -58,17 +58,20 @@ class SchedulerProbe(Probe):
         self._watched: dict[int, _Watched] = {}
         # Counted by the step, and by the lines that lead to the call.
         self._backwards = Counter[tuple[int, tuple[Line, ...]]]()
+        self._updates = Counter[int]()
+        self._updated: set[int] = set()
+        """In this step, in which a wrapper and the optimizer inside it count once."""
         self._process = os.getpid()
         self._is_stepping = self._has_just_stepped = False
 
         def subclassed(kind: Any, /, **options: object) -> None:
-            super(LRScheduler, kind).__init_subclass__(**options)
+            super(LRScheduler, kind).__init_subclass__(**options)  # type: ignore[misc]
             self._watch(kind)
 
         self._watch(LRScheduler)
         override(LRScheduler, "__init_subclass__", classmethod(subclassed))
 
-    def _watch(self, kind: type) -> None:
+    def _watch(self, kind: type[LRScheduler]) -> None:
         """A subclass that overrides `step`, as ReduceLROnPlateau does, need not call its base's."""
         if isinstance(vars(kind).get("step"), FunctionType):
             patch(kind, "step", self._step)
@@ -100,9 +103,11 @@ class SchedulerProbe(Probe):
         watched.calls[self.step] += 1
         if self.step < _FORECAST_STEP and (argument is not None or is_in_a_phase()):
             watched.is_predictable = False
+        key = _key(getattr(scheduler, "optimizer", None))
         fact = SchedulerStepped(
             step=self.step,
             scheduler=watched.number,
+            updates=self._updates[key] + (key in self._updated),
             kind=type(scheduler).__name__,
             argument=argument,
             rate=largest_rate(scheduler),
@@ -110,6 +115,19 @@ class SchedulerProbe(Probe):
             location=current_user_line(),
         )
         self.emit(fact)
+
+    def start_next_model(self) -> None:
+        super().start_next_model()
+        self._backwards.clear()
+        for watched in self._watched.values():
+            watched.calls.clear()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._updated.add(_key(optimizer))
+
+    def after_step(self) -> None:
+        self._updates.update(self._updated)
+        self._updated.clear()
 
     def before_collective(self, call: Collective) -> None:
         if self._has_just_stepped and call.operation == "broadcast":
@@ -136,6 +154,12 @@ class SchedulerProbe(Probe):
         if length := job_length(self.step, passes, watched.built_at):
             rates = forecast(watched.scheduler, range(self.step, length.steps + 1), pace)
             self.emit(Forecast(watched.number, length, rates))
+
+
+def _key(optimizer: object) -> int:
+    """Equal for an optimizer and a library's wrapper of it, which has the same groups."""
+    groups = getattr(optimizer, "param_groups", ())
+    return next((id(each) for group in groups for each in group.get("params", ())), 0)
 
 
 def _half_period(scheduler: object) -> int | None:
