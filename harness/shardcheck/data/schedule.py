@@ -105,3 +105,5 @@ class OverflowChecked:
     groups: frozenset[tuple[int, ...]]
     """The members of each collective through which its flag may have passed."""
     location: Location | None
+    is_for_fused: bool = False
+    """The optimizer unscales by itself, so the flag was made without `unscale_`."""

@@ -54,11 +54,13 @@ def job_length(step: int, passes_per_step: int, since: Collection[Line]) -> JobL
     around = (each for each in _enclosing() if not each.holds_any(since))
     loops = [each for each in around if not isinstance(each.node, ast.If)]
     limits = [limit for loop in loops for limit in _step_limits(loop, step)]
-    lengths = [_length(e.node.iter, e.frame) for e in loops if isinstance(e.node, ast.For)]
-    known = [length for length in lengths if length is not None]
+    sources = [_source(e.node.iter, e.frame) for e in loops if isinstance(e.node, ast.For)]
+    known = [length for length in map(_length, sources) if length is not None]
+    # A second collection is one of phases or data sets, whose rounds need not be alike.
+    is_regular = sum(not isinstance(source, range) for source in sources) <= 1
     has_exit = any(isinstance(node, _EXITS) for loop in loops for node in ast.walk(loop.node))
     may_end_sooner = has_exit and not limits
-    if loops and len(known) == len(loops):
+    if loops and is_regular and len(known) == len(loops):
         limits.append(math.prod(known) // passes_per_step)
     return JobLength(min(limits), may_end_sooner) if limits else None
 
@@ -78,15 +80,22 @@ def _step_limits(loop: _Enclosing, step: int) -> Iterator[int]:
                 yield limit
 
 
-def _length(node: ast.expr, frame: FrameType) -> int | None:
+def _source(node: ast.expr, frame: FrameType) -> Any:
+    """What a `for` goes through, without the progress bar or the `enumerate` around it."""
     if isinstance(node, ast.Call) and node.args:
         name = ast.unparse(node.func).rpartition(".")[2]
         if name in _AS_LONG_AS_THEIR_ARGUMENT:
-            return _length(node.args[0], frame)
+            return _source(node.args[0], frame)
         if name == "trange":
-            return _length(ast.Call(ast.Name("range"), node.args, []), frame)
-    length: int | None = _value(ast.Call(ast.Name("len"), [node], []), frame)
-    return length
+            return _value(ast.Call(ast.Name("range"), node.args, []), frame)
+    return _value(node, frame)
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except Exception:  # A loader's `__len__` may raise anything.
+        return None
 
 
 def _value(node: ast.expr, frame: FrameType) -> Any:

@@ -182,31 +182,43 @@ def _common_factor(step: Step, names: Collection[str]) -> float | None:
     fix="use ShardedGradScaler, from torch.distributed.fsdp.sharded_grad_scaler.",
 )
 def local_overflow(evidence: Evidence) -> Iterator[Diagnosis]:
+    trace = evidence.fsdp.whole
+    for fact, rank, other in itertools.islice(_uninformed(evidence), 1):
+        fix = ""
+        if evidence.version != 1:
+            fix = "all-reduce the scaler's found_inf over these ranks, between unscale_ and step."
+        elif fact.is_for_fused:
+            fix = (
+                "use ShardedGradScaler, and call its unscale_(optimizer) before step: for a fused "
+                "optimizer, step alone does not share the flag."
+            )
+        has_happened = any(len({step.skipped for step in ranks}) > 1 for ranks in trace.steps)
+        yield Diagnosis(
+            "gradients-match",
+            "The loss scaler does not tell the other ranks of an overflow\n"
+            f"{fact.kind}{at(fact.location)} decides on rank {rank} without rank {other}, which "
+            "holds other gradients. After an overflow in one of them, the other takes the step "
+            "and keeps its scale.",
+            explains=TRAINING_OR_CRASH if has_happened else (),
+            fix=fix,
+            location=fact.location,
+        )
+
+
+def _uninformed(evidence: Evidence) -> Iterator[tuple[OverflowChecked, int, int]]:
+    """Each scaler with its rank, and a rank of whose overflow it would not hear."""
     trace, peers = evidence.fsdp.whole, Peers(evidence)
-    ranks = range(trace.world_size)
     groups = {group for fact in trace.each(OverflowChecked) for group in fact.groups}
-    for rank in ranks:
+    for rank, other in itertools.permutations(range(trace.world_size), 2):
         informed = _connected(rank, groups)
-        for fact in trace.of_rank(rank, OverflowChecked):
-            for other in sorted(set(ranks) - informed):
-                # A replica of that rank's shards finds the same overflow.
-                is_unseen = any(
-                    peers.hold_other_shards(rank, other, name)
-                    and all(peers.hold_other_shards(other, each, name) for each in informed)
-                    for name in fact.names
-                )
-                if is_unseen or peers.hold_other_parts(rank, other):
-                    is_diverged = any(len({s.skipped for s in each}) > 1 for each in trace.steps)
-                    yield Diagnosis(
-                        "gradients-match",
-                        "The loss scaler does not tell the other ranks of an overflow\n"
-                        f"{fact.kind}{at(fact.location)} decides on rank {rank} without rank "
-                        f"{other}, which holds other gradients. After an overflow in one of them, "
-                        "the other takes the step and keeps its scale.",
-                        explains=TRAINING_OR_CRASH if is_diverged else (),
-                        location=fact.location,
-                    )
-                    return
+        for fact in () if other in informed else trace.of_rank(rank, OverflowChecked):
+            # A replica of the other rank's shards would find the same overflow.
+            has_other_shards = any(
+                all(peers.hold_other_shards(other, each, name) for each in informed)
+                for name in fact.names
+            )
+            if has_other_shards or all(peers.hold_other_parts(other, each) for each in informed):
+                yield fact, rank, other
 
 
 def _connected(rank: int, groups: Collection[Collection[int]]) -> set[int]:

@@ -10,7 +10,7 @@ from shardcheck.data.facts import Rates
 from shardcheck.data.progress import RanDry
 from shardcheck.data.schedule import Forecast, RatesSent, SchedulerStepped, Uncleared
 from shardcheck.data.trace import Trace
-from shardcheck.judge.cause import UPDATES, Diagnosis, cause
+from shardcheck.judge.cause import TRAINING, UPDATES, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.peers import Peers
 from shardcheck.judge.phrases import at, listed, subject
@@ -96,7 +96,9 @@ def _first_uneven_rates(
 def _uneven_calls(evidence: Evidence, peers: Peers) -> Diagnosis | None:
     """A warning, if ranks that hold one parameter do not step their schedulers alike."""
     trace = evidence.fsdp.whole
-    calls = [trace.of_rank(rank, SchedulerStepped) for rank in range(trace.world_size)]
+    by_rank = (trace.of_rank(rank, SchedulerStepped) for rank in range(trace.world_size))
+    # A scheduler whose optimizer was never seen to step belongs to a model that one rank fits.
+    calls = [[call for call in own if call.updates] for own in by_rank]
     if not any(calls):
         return None
     firsts = (trace.of_rank(rank, Rates)[:1] for rank in range(trace.world_size))
@@ -253,22 +255,31 @@ def _ends_near(curve: Curve, step: float) -> bool:
 @cause(
     "uncleared-gradients",
     mistake="Nothing clears the gradients after a step, so each update applies the sum of all "
-    "gradients so far. A warning.",
+    "gradients so far. A warning, unless they are cleared without FSDP.",
     evidence="Between most updates of a parameter, no backward finds its gradient empty.",
     fix="call zero_grad() after each step, on every optimizer or on the model.",
 )
 def uncleared_gradients(evidence: Evidence) -> Iterator[Diagnosis]:
-    found = set().union(
-        *(_never_cleared(evidence.fsdp, r) for r in range(evidence.fsdp.world_size))
-    )
-    if names := [name for name in evidence.layout.parameters if name in found]:
+    ranks = range(evidence.fsdp.world_size)
+    found = set().union(*(_never_cleared(evidence.fsdp, rank) for rank in ranks))
+    if not (names := [name for name in evidence.layout.parameters if name in found]):
+        return
+    message = f"The gradient of {subject(names)} is not cleared between steps\n"
+    first = evidence.divergence
+    is_only_under_fsdp = not any(_never_cleared(evidence.reference, rank) & found for rank in ranks)
+    if first and first.point == "backward" and found >= set(first.names) and is_only_under_fsdp:
         yield Diagnosis(
-            "schedule",
-            f"The gradient of {subject(names)} is not cleared between steps\n"
-            "Each backward adds to the gradient that the last update has already applied.",
+            "gradients-match",
+            f"{message}Without FSDP it is. Between forward and backward a module may hold its "
+            "gathered weights, so that its zero_grad() misses the shards.",
             names,
-            severity="warning",
+            explains=TRAINING,
+            fix="call the optimizer's zero_grad(), or clear the gradients before the forward pass.",
+            step=first.step,
         )
+    else:
+        message += "Each backward adds to the gradient that the last update has already applied."
+        yield Diagnosis("schedule", message, names, severity="warning")
 
 
 def _never_cleared(trace: Trace, rank: int) -> set[str]:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardcheck.data.events import Collective
 from shardcheck.data.schedule import Clipped, OverflowChecked
-from shardcheck.parallel.parameters import local_part
+from shardcheck.parallel.parameters import LocalParameter, local_part
 from shardcheck.patching import Function, patch
 from shardcheck.patching.user_code import current_user_line, stack
 from shardcheck.record.probes.numbers import as_number
@@ -64,10 +64,18 @@ class ClippingProbe(Probe):
         if self._owners is None:
             self._owners = {}
             for name, parameter in self.inventory.parameters.items():
-                if (gradient := parameter.gradient()) is not None and gradient.numel():
+                if _has_own_gradient(parameter):
                     self._owners.setdefault(_address(parameter.handle.grad), []).append(name)
             self._owners.pop(0, None)
         return self._owners
+
+
+def _has_own_gradient(parameter: LocalParameter) -> bool:
+    """Under FSDP1 a rank may hold nothing of a parameter, or a gradient that is not yet reduced."""
+    if isinstance(parameter.handle, DTensor):  # Asking for its gradient could be a collective.
+        return True
+    gradient = parameter.gradient()
+    return gradient is not None and gradient.numel() > 0
 
 
 def _address(gradient: Tensor | None) -> int:
@@ -80,6 +88,7 @@ def _address(gradient: Tensor | None) -> int:
 class _Flag:
     """A scaler's flag of overflow for one optimizer, from its making until the step."""
 
+    is_for_fused: bool
     tensors: list[Tensor] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     shared_in: set[tuple[int, ...]] = field(default_factory=set)
@@ -103,7 +112,8 @@ class OverflowProbe(Probe):
     def _check(
         self, original: Function, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        flag = self._flags[optimizer] = _Flag()
+        is_for_fused = any(frame.f_code.co_name == "_check_inf_per_device" for frame in stack())
+        flag = self._flags[optimizer] = _Flag(is_for_fused)
         by_device = original(scaler, optimizer, *args, **kwargs)
         flag.tensors = list(by_device.values())
         flag.versions = [each._version for each in flag.tensors]
@@ -135,7 +145,8 @@ class OverflowProbe(Probe):
                     flag.shared_in |= flag.other_groups
                 names, groups = frozenset(self.inventory.held_by(optimizer)), flag.shared_in
                 kind, line = type(scaler).__name__, current_user_line()
-                self.emit_once(OverflowChecked(kind, names, frozenset(groups), line))
+                fact = OverflowChecked(kind, names, frozenset(groups), line, flag.is_for_fused)
+                self.emit_once(fact)
         return result
 
     def before_backward(self) -> None:

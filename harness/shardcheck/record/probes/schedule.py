@@ -151,7 +151,8 @@ class SchedulerProbe(Probe):
         pace = watched.calls[1]
         if not (watched.is_predictable and 0 < pace == watched.calls[2]):
             return
-        if length := job_length(self.step, passes, watched.built_at):
+        length = job_length(self.step, passes, watched.built_at)
+        if length and length.steps > self.step:
             rates = forecast(watched.scheduler, range(self.step, length.steps + 1), pace)
             self.emit(Forecast(watched.number, length, rates))
 

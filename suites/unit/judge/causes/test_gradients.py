@@ -1,8 +1,12 @@
 """The rules about the size of gradients, each with a near twin that it must not name."""
 
+import math
+
 import pytest
 
 from fixtures.traces import BIAS_1, FAULT_LINE, HEAD, NAMES, TOLERANCE, WEIGHT_0, WEIGHT_1, Case
+from shardcheck.data.schedule import Clipped, OverflowChecked, Share, Shares
+from shardcheck.data.topology import Region
 
 
 def clipping(factors, reference, *, point="step", names=NAMES, version=1):
@@ -195,3 +199,49 @@ def test_batches_that_differ_in_some_step_are_fine(fields):
     for run in case.runs:
         run.change(**fields)
     assert case.is_clean()
+
+
+def holding(*starts):
+    """Each rank has the shard of every parameter that begins at its entry of `starts`."""
+    case = Case(ranks=len(starts), version=1)
+    for rank, start in enumerate(starts):
+        share = Share(frozenset(range(len(starts))), Region((start,), (4,)))
+        case.fsdp.saw(Shares(dict.fromkeys(NAMES, share)), rank=rank)
+    return case
+
+
+@pytest.mark.parametrize(
+    ("starts", "norms", "max_norm", "causes"),
+    [
+        pytest.param((0, 4), (0.3, 0.4), 1, ["local-clip"], id="own norms"),
+        pytest.param((0, 4), (0.5, 0.50001), 1, [], id="one norm"),
+        pytest.param((0, 0), (0.3, 0.4), 1, [], id="replicas"),
+        pytest.param((0, 4), (0.3, 0.4), math.inf, [], id="for the log"),
+        pytest.param((0, 4), (math.nan, math.nan), 1, [], id="an overflow"),
+        pytest.param((0, 4), (None, None), 1, [], id="DTensors"),
+    ],
+)
+def test_a_clip_that_has_not_bitten_is_judged_by_its_norms(starts, norms, max_norm, causes):
+    case = holding(*starts)
+    for rank, norm in enumerate(norms):
+        mesh = frozenset({0, 1} if norm is None else ())
+        case.fsdp.saw(Clipped(1, frozenset(NAMES), True, max_norm, norm, mesh, None), rank=rank)
+    assert [each.cause for each in case.report().findings] == causes
+
+
+@pytest.mark.parametrize(
+    ("starts", "groups", "causes"),
+    [
+        pytest.param((0, 4), [], ["local-overflow"], id="not shared"),
+        pytest.param((0, 0), [], [], id="replicas"),
+        pytest.param((0, 4, 0, 4), [(0, 1), (2, 3)], [], id="among the shards"),
+        pytest.param((0, 4, 0, 4), [(0, 2), (1, 3)], ["local-overflow"], id="among the replicas"),
+        pytest.param((0, 4, 8, 12), [(0, 1), (2, 3), (0, 2), (1, 3)], [], id="over a mesh"),
+    ],
+)
+def test_a_flag_of_overflow_must_reach_every_shard(starts, groups, causes):
+    case = holding(*starts)
+    for rank in range(len(starts)):
+        own = frozenset(group for group in groups if rank in group)
+        case.fsdp.saw(OverflowChecked("GradScaler", frozenset(NAMES), own, None), rank=rank)
+    assert [each.cause for each in case.report().findings] == causes

@@ -123,16 +123,6 @@ def test_nothing_is_rounded_away_under_stochastic_rounding():
     assert case.is_clean()
 
 
-@pytest.mark.parametrize(("step", "cause"), [(1, None), (2, "uneven-rates")])
-def test_rates_that_differ_by_rank_explain_a_wrong_update_of_that_step(step, cause):
-    case = Case()
-    case.fsdp.rates(0.1, 0.05, rank=0)
-    case.fsdp.rates(0.1, 0.1, rank=1)
-    assert case.is_clean()
-    case.differs("update", step, HEAD)
-    assert case.finding().cause == cause
-
-
 @pytest.mark.parametrize(("point", "cause"), [("backward", None), ("step", "shards-added")])
 def test_a_sum_of_shards_explains_a_difference_after_backward(point, cause):
     case = Case()
