@@ -189,8 +189,8 @@ def local_overflow(evidence: Evidence) -> Iterator[Diagnosis]:
             fix = "all-reduce the scaler's found_inf over these ranks, between unscale_ and step."
         elif fact.is_for_fused:
             fix = (
-                "use ShardedGradScaler, and call its unscale_(optimizer) before step: for a fused "
-                "optimizer, step alone does not share the flag."
+                "use ShardedGradScaler, and an optimizer that is not fused: for a fused one, "
+                "even that scaler does not share the flag."
             )
         has_happened = any(len({step.skipped for step in ranks}) > 1 for ranks in trace.steps)
         yield Diagnosis(
