@@ -21,6 +21,7 @@ class Magnified:
     """The program as if its loss were much larger, which only its gradients show."""
 
     program: Program
+    probes_in_reference = ()
 
     @property
     def probes(self) -> tuple[type[Probe], ...]:

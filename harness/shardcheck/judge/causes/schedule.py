@@ -79,16 +79,18 @@ def _first_uneven_rates(
         for fact in trace.of_rank(rank, Rates):
             by_step[fact.step][rank] = {**fact.by_name, **by_step[fact.step].get(rank, {})}
     for step, by_rank in sorted(by_step.items()):
+        if all(own == other for own, other in itertools.pairwise(by_rank.values())):
+            continue
         uneven = {}
         for rank, own in by_rank.items():
-            if all(own == other for other in by_rank.values()):
-                break
             for name in (each for each in own if each in evidence.with_gradient):
-                held = (r for r in sorted(peers.holders(rank, name)) if not peers.is_empty(r, name))
-                rates = {r: by_rank[r][name] for r in held if name in by_rank.get(r, ())}
-                if rates and _differ(min(rates.values()), max(rates.values())):
+                holders = sorted(peers.holders(rank, name))
+                rates = {r: by_rank[r][name] for r in holders if name in by_rank.get(r, ())}
+                if _differ(*rates.values()):
                     uneven[name] = rates
-        if uneven:
+        # The rate of an empty shard does no harm by itself.
+        used = ([rate for r, rate in uneven[n].items() if not peers.is_empty(r, n)] for n in uneven)
+        if any(_differ(*rates) for rates in used) or uneven.keys() & evidence.mismatched("update"):
             return step, uneven
     return None
 
@@ -135,9 +137,10 @@ def _uneven_calls(evidence: Evidence, peers: Peers) -> Diagnosis | None:
     return None
 
 
-def _differ(first: float, second: float) -> bool:
-    are_numbers = not (math.isnan(first) or math.isnan(second))
-    return are_numbers and not math.isclose(first, second, rel_tol=_SAME)
+def _differ(*values: float) -> bool:
+    if not values or any(map(math.isnan, values)):
+        return False
+    return not math.isclose(min(values), max(values), rel_tol=_SAME)
 
 
 @cause(
