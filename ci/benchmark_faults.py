@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from fixtures.correct import SET_UPS
 from fixtures.faults import ENTRIES
 from fixtures.scripts import check
-from fixtures.scripts.catalogue import GRADIENT_FAULTS, JOB_FAULTS, SHARD_FAULTS
+from fixtures.scripts.catalogue import GRADIENT_FAULTS, JOB_FAULTS, SCHEDULE_FAULTS, SHARD_FAULTS
 from fixtures.sharding import Kit
 from shardcheck import verify
 
@@ -27,6 +27,7 @@ SCRIPTS = {
     "gradient_faults.py": GRADIENT_FAULTS,
     "shard_faults.py": SHARD_FAULTS,
     "job_faults.py": JOB_FAULTS,
+    "schedule_faults.py": SCHEDULE_FAULTS,
 }
 
 

@@ -286,13 +286,6 @@ class FirstSamples:
 
 
 @dataclass(frozen=True)
-class Clipped:
-    """Gradients were clipped by `torch.nn.utils`, which under FSDP1 sees only the local shards."""
-
-    location: Location | None
-
-
-@dataclass(frozen=True)
 class BlankOptimizer:
     """An optimizer has no moments at a step that should not be its first."""
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from shardcheck.data.events import RankLog
-from shardcheck.data.facts import StepCollectives
+from shardcheck.data.facts import StepCollectives, Unmirrored
 from shardcheck.data.forward import TensorParallel
 from shardcheck.data.gradients import NotTaped, Replayed, Taped
 from shardcheck.data.parallelism import Parallelism, combined
 from shardcheck.data.trace import Step, Trace
 from shardcheck.engine.compiling import with_compilation
 from shardcheck.errors import BadInput, InternalError
+from shardcheck.judge.causes.gradients import may_clip_by_hand
 from shardcheck.judge.endings import culprit, describe
 from shardcheck.judge.evidence import Evidence, Expectations, Resumption
 from shardcheck.judge.scope import with_next_model
@@ -26,6 +27,7 @@ from shardcheck.options import Options
 from shardcheck.oracles.tape import taper
 from shardcheck.patching.versions import untested_versions
 from shardcheck.plan.describe import plan_from
+from shardcheck.programs.magnified import Magnified
 from shardcheck.programs.program import Program, Run
 from shardcheck.programs.replay import ReplayTapes
 from shardcheck.programs.scenario.program import (
@@ -92,7 +94,7 @@ class Check:
         program = self.whole_program or self.program
         leader = Run(program, taped_steps=0 if runner.why_no_tape else self.taped_steps)
         runs = runner.side_by_side("training with and without FSDP", leader, program)
-        first = (_replay, _on_one_rank, *self.extras, _twin, _train_mode)
+        first = (_replay, _on_one_rank, _provoke, *self.extras, _twin, _train_mode)
         evidence, report = _judged(runner, runs.of_model(0), first)
         for index in range(1, runs.fsdp.models):
             if not report.has_errors:
@@ -139,6 +141,17 @@ def _on_one_rank(runner: "Runner", evidence: Evidence) -> Evidence:
     except BadInput:  # The script sets its own number of ranks.
         return evidence
     return replace(evidence, on_one_rank=alone.replay(trace).first(Replayed))
+
+
+def _provoke(runner: "Runner", evidence: Evidence) -> Evidence:
+    """Do the ranks clip alike, once their gradients are large enough for a clip to bite?"""
+    if not may_clip_by_hand(evidence):
+        return evidence
+    run = Run(Magnified(runner.check.program), taped_steps=1)
+    (trace,) = runner.launch("trying large gradients", run)
+    absent = Trace([RankLog([Unmirrored("it was not run")])])
+    provoked = Evidence(trace, absent, evidence.expected, replay=runner.replay(trace))
+    return replace(evidence, provoked=provoked)
 
 
 def _joined_batch(scenario: Scenario, runner: "Runner", evidence: Evidence) -> Evidence:

@@ -95,6 +95,8 @@ class Evidence:
     """The process that replayed the tapes of the FSDP run."""
     on_one_rank: Replayed | None = None
     """The first step again. Run only if the gradient seems off by the number of ranks."""
+    provoked: "Evidence | None" = None
+    """The FSDP run with a magnified loss, and its tape. Run only if it may clip by hand."""
     model: int = 0
     """Which of the script's models it is about, in the order in which they start training."""
     all_models: "Evidence | None" = None

@@ -14,6 +14,7 @@ from shardcheck.judge import checks, endings
 from shardcheck.judge.catalogue import CAUSES
 from shardcheck.judge.cause import CheckName, ComparisonCheck, Symptom
 from shardcheck.judge.causes.saving import saved, saved_notes
+from shardcheck.judge.causes.schedule import has_rates
 from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.crashes import excuse
 from shardcheck.judge.evidence import Evidence
@@ -87,6 +88,7 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         "true-gradient": true_gradient(evidence),
         "updates-match": checks.updates_match(evidence) if compared else whole_updates(evidence),
         "ranks-agree": checks.ranks_agree(evidence) if stepped else None,
+        "schedule": iter(()) if has_rates(evidence) else None,
         "sharded": checks.sharded(evidence) if evidence.layout.units else None,
         "finite": checks.finite(evidence) if stepped else None,
         "completes": None if is_excused else endings.failures(evidence.fsdp, "completes"),

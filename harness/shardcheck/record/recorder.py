@@ -473,6 +473,8 @@ class Recorder:
         if unit and self._state not in (State.EVALUATION, State.EVALUATED):
             self._collectives.append((call.operation, call.nbytes))
         self.rank.emit(replace(call, unit=unit))
+        for probe in self._probes:
+            probe.before_collective(call)
         for oracle in self._oracles:
             oracle.before_call(call)
 

@@ -25,6 +25,7 @@ USUAL_CHECKS = (
     "true-gradient",
     "updates-match",
     "ranks-agree",
+    "schedule",
     "sharded",
     "finite",
     "completes",
@@ -37,7 +38,9 @@ def failed(case):
 
 
 def test_a_correct_run_passes_every_check_exactly():
-    report = Case().report()
+    case = Case()
+    case.fsdp.rates(0.1)
+    report = case.report()
     assert (report.verdict, report.findings, report.exact) == ("pass", (), True)
     assert report.checks == dict.fromkeys(USUAL_CHECKS, "pass")
     assert (report.steps, report.fsdp_version, report.units) == (3, 2, 3)
@@ -288,6 +291,7 @@ def test_a_rank_that_died_is_blamed_before_one_that_raised_for_want_of_it():
 
 def test_the_optional_checks_are_listed_when_asked_for():
     case = Case()
+    case.fsdp.rates(0.1)
     case.resumed(after=1)
     case.joined()
     assert case.report().checks == dict.fromkeys((*USUAL_CHECKS, "resume", "joined-batch"), "pass")

@@ -25,6 +25,7 @@ def test_updates_that_stand_out_later_were_compared():
 )
 def test_a_draw_skips_the_check_of_its_point(point, skipped):
     case = Case()
+    case.fsdp.rates(0.1)
     case.reference.redrawn(point, HEAD)
     report = case.report()
     assert [name for name, outcome in report.checks.items() if outcome == "skipped"] == skipped

@@ -69,6 +69,7 @@ def the_rarer_patches():
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
     from shardcheck.programs.compiling import Compilation, hide_from_dynamo
+    from shardcheck.programs.magnified import Magnified
     from shardcheck.programs.script.config import _note_trainer_overrides
     from shardcheck.programs.script.early_variables import _Watcher
     from shardcheck.programs.script.processes import note_spawned_children
@@ -93,6 +94,7 @@ def the_rarer_patches():
     on_gpu.use_math_attention()
     on_gpu.gather_tensors_one_by_one("CUDA")
     act_as_one_rank()
+    Magnified(SimpleNamespace(run=print)).run(None)
     return applied()
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardcheck.oracles.tape.graph import Edits
 from shardcheck.oracles.tape.memory import Memory, extent, storage_id
 from shardcheck.oracles.tape.operators import Args, Kwargs, is_differentiable, tensors_of
-from shardcheck.patching.user_code import current_user_line
+from shardcheck.patching.user_code import current_user_line, is_called_from
 from shardcheck.record.oracle import coarsest
 
 # Operators after which a gradient is still the same gradient, or a sum of such.
@@ -28,6 +28,8 @@ class GradientEdits:
     def __init__(self, gradients: Iterable[Tensor]) -> None:
         self._memory = Memory[Edits]()
         self._has_taken_norm = False
+        self.has_taken_own_norm = False
+        """It was taken outside the clips of FSDP1 and accelerate."""
         self._originals: dict[object, tuple[Tensor, Edits]] = {}
         for gradient in gradients:
             if gradient.layout == torch.strided:
@@ -86,6 +88,7 @@ class GradientEdits:
             pass
         elif "norm" in name or (is_reduction and outputs[0].numel() == 1):
             self._has_taken_norm |= is_differentiable(outputs[0])
+            self.has_taken_own_norm |= not is_called_from("torch.distributed.fsdp", "accelerate.")
             return
         elif name not in _KEEPS:
             edits = replace(edits, is_rewritten=True)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shardcheck.data.events import Collective, Transfer
 from shardcheck.data.gradients import NotTaped, Taped
+from shardcheck.data.schedule import NormTaken
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.tape import holdings
 from shardcheck.oracles.tape.functions import watch_custom_gradients
@@ -181,6 +182,8 @@ class Taper(Oracle):
         if (step := self._step) is None:
             return
         use_mode(None)
+        if step.mode.edits and step.mode.edits.has_taken_own_norm:
+            self._rank.emit(NormTaken())
         self._steps_in_backward |= in_backward()
         with step.recording.bookkeeping():
             call = None

@@ -4,7 +4,8 @@ from shardcheck.record.probes.blank_optimizer import OptimizerStateProbe
 from shardcheck.record.probes.bypass import BypassProbe, OutputProbe
 from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
-from shardcheck.record.probes.clipping import ClippingProbe
+from shardcheck.record.probes.clearing import ClearingProbe
+from shardcheck.record.probes.clipping import ClippingProbe, OverflowProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.evaluation import EvaluationProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
@@ -12,29 +13,39 @@ from shardcheck.record.probes.meshes import MeshProbe
 from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
 from shardcheck.record.probes.probe import Probe
 from shardcheck.record.probes.samples import SamplesProbe
-from shardcheck.record.probes.schedule import RateProbe
+from shardcheck.record.probes.schedule import RateProbe, SchedulerProbe
+from shardcheck.record.probes.shares import ShareProbe
 from shardcheck.record.probes.training_state import TrainingStateProbe
 
 IN_FSDP_RUN: tuple[type[Probe], ...] = (
     BufferProbe,
     BypassProbe,
     CheckpointingProbe,
+    ClearingProbe,
+    ClippingProbe,
     MeshProbe,
     DeclaredProbe,
     OptimizerProbe,
     OrderProbe,
     OutputProbe,
+    OverflowProbe,
     RateProbe,
     RoundingProbe,
+    SchedulerProbe,
+    ShareProbe,
     TieProbe,
     UnfilledProbe,
     UnfreezeProbe,
 )
 # `CastProbe` intercepts every torch function, which is safer where there is no FSDP to disturb.
-IN_REFERENCE: tuple[type[Probe], ...] = (CastProbe, CheckpointingProbe, OptimizerProbe)
+IN_REFERENCE: tuple[type[Probe], ...] = (
+    CastProbe,
+    CheckpointingProbe,
+    ClearingProbe,
+    OptimizerProbe,
+)
 # Only scripts need these probes. A scenario's loop and batches are shardcheck's own.
 IN_SCRIPTS: tuple[type[Probe], ...] = (
-    ClippingProbe,
     EvaluationProbe,
     OptimizerStateProbe,
     SamplesProbe,
