@@ -1,0 +1,1 @@
+"""Works out what a `DataLoader` will give, without disturbing it."""
