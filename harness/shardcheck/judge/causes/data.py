@@ -113,8 +113,8 @@ def _overlapping_streams(
     "samples out. A warning.",
     evidence="The samplers split a dataset into more parts than there are ranks that read it, and "
     "together give fewer samples than it has.",
-    fix="split the data once: drop the DistributedSampler if the dataset is this rank's part or "
-    "accelerate prepares the loader, or else give it the number of data-parallel ranks.",
+    fix="split the data once, into one part for each data-parallel rank. accelerate, Trainer and "
+    "Lightning split it themselves, so give them the whole dataset and no DistributedSampler.",
 )
 def dropped_samples(evidence: Evidence) -> Iterator[Diagnosis]:
     if _is_judged(evidence) and evidence.fsdp.finished and not any(_overlaps(evidence)):

@@ -16,6 +16,8 @@ from typing import NoReturn, TypeVar
 
 from torch.utils._python_dispatch import _disable_current_modes
 
+from shardcheck.record.collectives import watch_collectives
+
 T = TypeVar("T")
 _DESCRIPTORS = Path("/proc/self/fd")
 
@@ -23,7 +25,7 @@ _DESCRIPTORS = Path("/proc/self/fd")
 def yielded_in_fork(produce: Callable[[], Iterable[T]], seconds: float) -> list[T]:
     """What `produce` yields before it ends, raises or runs out of time.
 
-    Like a data loader's worker, the fork cannot use CUDA.
+    Like a data loader's worker, the fork cannot use CUDA. A collective raises.
     """
     found: list[T] = []
     ours, theirs = Pipe(duplex=False)
@@ -49,12 +51,17 @@ def _send_all(produce: Callable[[], Iterable[object]], pipe: Connection) -> NoRe
     try:
         gc.disable()  # A finaliser could delete what the parent still uses.
         _stop_sharing_files(keep=pipe.fileno())
+        watch_collectives(_refuse)
         with _disable_current_modes():
             for each in produce():
                 pipe.send(each)
         pipe.close()
     finally:
         os._exit(0)
+
+
+def _refuse(call: object) -> NoReturn:
+    raise RuntimeError("No other rank would answer a fork.")
 
 
 def _stop_sharing_files(keep: int) -> None:

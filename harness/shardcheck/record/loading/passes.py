@@ -1,5 +1,6 @@
 """One pass of a `DataLoader`: what it has given so far, and what it has yet to give."""
 
+import contextlib
 import time
 from array import array
 from collections.abc import Iterator
@@ -92,7 +93,8 @@ class Pass:
         if is_torchs_own(chain_of(self._sampler, self.dataset)):
             yield {"may_move_on": False}
         elif is_whole:
-            first = indices_in(next(iter(self._sampler), None), self._is_batched)
-            yield {"may_move_on": first != self._batches[0]}
+            with contextlib.suppress(Exception):
+                first = indices_in(next(iter(self._sampler)), self._is_batched)
+                yield {"may_move_on": first != self._batches[0]}
         yield {"sampling": sampling_of(self._sampler, self.dataset)}
         yield {"contents": contents_of(source)}

@@ -108,7 +108,8 @@ def _draws(sampler: Any) -> bool:
     patch_value_draws(draw)
     patch_order_draws(draw)
     try:
-        next(iter(sampler), None)
+        with contextlib.suppress(Exception):
+            next(iter(sampler))
     except _Drew:
         return True
     finally:
