@@ -11,7 +11,7 @@ from shardcheck.judge.cause import Cause
 # The modules of `causes/`, in the order in which their findings are listed.
 _MODULES = (
     "checkpointing coordination forward gradients weighting initialisation optimizers parallelism "
-    "tensor_parallel wrapping saving resuming static"
+    "tensor_parallel wrapping saving resuming data static"
 )
 
 CAUSES: dict[str, Cause] = {}

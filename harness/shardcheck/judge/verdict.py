@@ -13,6 +13,7 @@ from shardcheck.data.trace import Trace
 from shardcheck.judge import checks, endings
 from shardcheck.judge.catalogue import CAUSES
 from shardcheck.judge.cause import CheckName, ComparisonCheck, Symptom
+from shardcheck.judge.causes.data import has_checked_data
 from shardcheck.judge.causes.saving import saved, saved_notes
 from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.crashes import excuse
@@ -91,6 +92,8 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         "finite": checks.finite(evidence) if stepped else None,
         "completes": None if is_excused else endings.failures(evidence.fsdp, "completes"),
     }
+    if evidence.expected.is_script:
+        results["data"] = iter(()) if has_checked_data(evidence) else None
     if not _has_finite_losses(evidence):  # NaN equals nothing, so it proves no match.
         results["loss-curve"] = _may_only_fail(results["loss-curve"])
     if not evidence.moved:

@@ -9,6 +9,7 @@ from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.evaluation import EvaluationProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
 from shardcheck.record.probes.meshes import MeshProbe
+from shardcheck.record.probes.noise import NoiseProbe
 from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
 from shardcheck.record.probes.probe import Probe
 from shardcheck.record.probes.samples import SamplesProbe
@@ -31,7 +32,7 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     UnfreezeProbe,
 )
 # `CastProbe` intercepts every torch function, which is safer where there is no FSDP to disturb.
-IN_REFERENCE: tuple[type[Probe], ...] = (CastProbe, CheckpointingProbe, OptimizerProbe)
+IN_REFERENCE: tuple[type[Probe], ...] = (CastProbe, CheckpointingProbe, NoiseProbe, OptimizerProbe)
 # Only scripts need these probes. A scenario's loop and batches are shardcheck's own.
 IN_SCRIPTS: tuple[type[Probe], ...] = (
     ClippingProbe,
