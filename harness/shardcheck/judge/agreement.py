@@ -1,12 +1,13 @@
 """Finds replicas that disagree: two ranks hold the same part of a tensor, with different values."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardcheck.data.facts import DrawnBuffers, RanksOwnBuffers
 from shardcheck.data.topology import Topology
 from shardcheck.data.trace import Sample, Start, Trace
+from shardcheck.judge.evidence import Evidence
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,35 @@ def split_in(step: int, samples: Sequence[Mapping[str, Sample]]) -> Split | None
             if sample.digest != samples[first][name].digest:
                 pairs.setdefault(name, (first, rank))
     return Split(step, tuple(pairs), next(iter(pairs.values()))) if pairs else None
+
+
+def parting(values: Mapping[int, Mapping[int, Hashable]]) -> tuple[int, tuple[int, int]] | None:
+    """The step at which two ranks' `values`, by step and rank, come apart, and those ranks.
+
+    None if they meet again, as when the program averages them every few steps.
+    """
+    found = None
+    for step in sorted(values):
+        (first, value), *others = values[step].items()
+        other = next((rank for rank, each in others if each != value), None)
+        if other is not None:
+            found = found or (step, (first, other))
+        elif found and others:
+            return None
+    return found
+
+
+def to_the_end(evidence: Evidence) -> Evidence:
+    """With the steps of winding down, but for the last, which has the script's closing lines."""
+    last = min(len(evidence.fsdp.whole.steps), len(evidence.reference.whole.steps)) - 1
+    return evidence.through(last) if last > len(evidence.fsdp.steps) else evidence
+
+
+def matching_steps(evidence: Evidence) -> int:
+    """For how many steps the two runs are known to have had the same weights."""
+    compared = [each.step for each in evidence.comparisons if each.point == "update"]
+    last = min(max(compared, default=0), len(evidence.fsdp.steps))
+    return min(last, evidence.divergence.step - 1) if evidence.divergence else last
 
 
 def largest_gap(left: Sample, right: Sample) -> float:

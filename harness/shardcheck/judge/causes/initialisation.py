@@ -7,6 +7,7 @@ from shardcheck.data.facts import UnevenlyWritten, Unfilled
 from shardcheck.data.trace import Difference
 from shardcheck.judge.agreement import split_at_start
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
+from shardcheck.judge.copies import wrong_copies
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
 from shardcheck.judge.uncompared import redrawn_at
@@ -109,8 +110,10 @@ def sharded_init(evidence: Evidence) -> Iterator[Diagnosis]:
     if _unfilled(evidence) or evidence.untied or split_at_start(evidence.fsdp):
         return
     redrawn = redrawn_at(evidence, "start")
+    # A copy of the weights starts when it is first called, and may have gone wrong before.
+    until = min((each.step for each in wrong_copies(evidence)), default=math.inf)
     names = []
-    for start in [each for each in evidence.comparisons if each.point == "start"]:
+    for start in [c for c in evidence.comparisons if c.point == "start" and c.step <= until]:
         for name, difference in start.differences.items():
             parameter = evidence.layout.parameters.get(name)
             numel = parameter.numel if parameter else 0

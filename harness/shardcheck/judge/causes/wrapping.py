@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from shardcheck.data.facts import OptimizerSeen, ShardedLate, Untied
+from shardcheck.data.facts import ShardedLate, Untied
 from shardcheck.data.layout import Layout, is_within
 from shardcheck.judge.agreement import largest_gap, split_at_start, split_in
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.causes.parallelism import lookalikes, unsynchronised_replicas
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
-from shardcheck.judge.phrases import at, listed, subject
+from shardcheck.judge.loose import loose_tensors_apart
+from shardcheck.judge.phrases import at, listed, ranks_named, subject
 
 
 @cause(
@@ -70,7 +71,8 @@ def _are_plain_copies(evidence: Evidence) -> bool:
     "gradient is never averaged, so each rank trains its own copy while the loss still falls.",
     evidence="The parameter gets a gradient and belongs to no unit, or its replicas under another "
     "parallelism get different gradients. It is only a warning if the "
-    "ranks agree on it although their losses differ, as when the program averages it by hand.",
+    "ranks agree on it although their losses differ, as when the program averages it by hand. "
+    "Or the ranks' copies of a tensor that only the optimizer holds come apart.",
     fix="call fully_shard(model) on the root, after its layers.",
 )
 def unsynced_parameter(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -142,20 +144,29 @@ def _drift(evidence: Evidence, names: list[str]) -> str:
 
 
 def _held_outside_the_model(evidence: Evidence) -> Iterator[Diagnosis]:
-    """Tensors that only the optimizer knows of, and whose gradients differ between ranks."""
-    digests: dict[str, set[int]] = {}
-    for seen in evidence.reference.each(OptimizerSeen):
-        for name, digest in seen.loose.items():
-            digests.setdefault(name, set()).add(digest)
-    names = sorted(name for name in digests if len(digests[name]) > 1)
-    if names and evidence.layout.units:
-        yield Diagnosis(
-            "ranks-agree",
-            f"Each rank trains its own copy of {subject(names)}\n"
-            "It is no parameter of the model, so FSDP does not average its gradient.",
-            names,
-            fix="make it a parameter of the wrapped model.",
-        )
+    """Tensors that only the optimizer knows of, and whose copies differ between ranks."""
+    found = [] if _are_plain_copies(evidence) else loose_tensors_apart(evidence)
+    if not found:
+        return
+    first = min(found, key=lambda each: (each.severity != "error", each.step))
+    names = list(dict.fromkeys(each.name for each in found if each.severity == first.severity))
+    ranks = ranks_named(first.ranks).capitalize()
+    if first.step:
+        why = f"FSDP does not average its gradient. {ranks} differ from step {first.step}."
+    else:
+        why = f"FSDP does not make its copies alike. {ranks} start from different values."
+    yield Diagnosis(
+        "ranks-agree",
+        f"Each rank trains its own copy of {subject(names)}\n"
+        f"It is no parameter of the model, so {why}",
+        names,
+        severity=first.severity,
+        fix="make it a parameter of the wrapped model, or start it alike on all ranks and "
+        "all-reduce its gradient before each step.",
+        step=first.step,
+        rank=first.ranks[1],
+        location=first.location if evidence.expected.is_script else None,
+    )
 
 
 @cause(

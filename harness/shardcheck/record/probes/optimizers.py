@@ -9,9 +9,7 @@ from torch.optim import Optimizer
 
 from shardcheck.data.facts import OptimizerSeen, RoundedAwayUpdates, Unfrozen, Wrapped
 from shardcheck.data.finding import Location
-from shardcheck.parallel.parameters import local_part
 from shardcheck.patching.user_code import current_user_line, is_called_from
-from shardcheck.record.arrays import as_array, digest
 from shardcheck.record.probes.probe import Probe
 
 
@@ -42,18 +40,12 @@ class OptimizerProbe(Probe):
         others = [tensor for tensor in groups if tensor not in live and tensor.requires_grad]
         location, wraps = self._built.get(optimizer, (None, self._wraps))
         held = {name: groups[handle] for name, handle in handles.items() if handle in groups}
-        loose = {}
-        for tensor in others:
-            if tensor.grad is not None:
-                label = f"the optimizer's tensor of shape {tuple(tensor.shape)}"
-                loose[label] = digest(as_array(local_part(tensor.grad)))
         seen = OptimizerSeen(
             kind=type(optimizer).__name__,
             built_at=location,
             built_before_fsdp=wraps < self._wraps,
             settings={name: _hyperparameters(group) for name, group in held.items()},
             orphans=sum(tensor.grad is None for tensor in others),
-            loose=loose,
         )
         self.emit_once(seen)
 

@@ -71,13 +71,6 @@ def test_a_parameter_outside_the_units_explains_only_a_crash_on_mixed_tensors(er
     assert case.finding().cause == cause
 
 
-@pytest.mark.parametrize(("gradients", "causes"), [([1, 2], ["unsynced-parameter"]), ([1, 1], [])])
-def test_a_tensor_outside_the_model_needs_the_same_gradient_on_all_ranks(gradients, causes):
-    case = Case()
-    case.reference.optimizer(loose=gradients)
-    assert case.report().causes == causes
-
-
 @pytest.mark.parametrize(("replicas", "cause"), [(1, "partial-mesh"), (2, None)])
 def test_a_mesh_that_leaves_ranks_out_explains_a_wrong_gradient(replicas, cause):
     case = Case(ranks=4, shards=2, replicas=replicas)
