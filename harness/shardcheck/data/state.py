@@ -17,6 +17,8 @@ class Copy:
     """An expression for it in the program."""
     parts: Mapping[str, Fingerprint]
     """By their FQN in a module, or else by that of the weight that they were made from."""
+    is_whole: bool
+    """Whether it has the weights' own shapes. A shard of FSDP1 may have all of one's elements."""
     is_recognised: bool
     """Whether its values have been seen to be the weights'. If not, only its shapes are alike."""
     is_new: bool

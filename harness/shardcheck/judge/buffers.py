@@ -8,7 +8,7 @@ from shardcheck.data.facts import DrawnBuffers
 from shardcheck.data.finding import Location
 from shardcheck.data.fingerprints import Fingerprint
 from shardcheck.data.state import BuffersUsed, ChangedBuffer
-from shardcheck.data.trace import Trace
+from shardcheck.data.trace import Start, Trace
 from shardcheck.judge.agreement import first_split, matching_steps, parting, to_the_end
 from shardcheck.judge.evidence import Evidence
 
@@ -55,20 +55,28 @@ def drifting_buffers(evidence: Evidence) -> list[Drift]:
         history = histories[name]
         facts = [fact for ranks in history.values() for fact in ranks.values()]
         began_alike = len({fact.first for fact in facts}) == 1 or name in drawn
+        # A rank that never changes its buffer does not trace what it reads.
+        changing = set[int]().union(*history.values())
+        idle = {rank: frozenset[int]() for rank in _holders(reference, name) - changing}
         after = {step: {r: each.digest for r, each in history[step].items()} for step in history}
-        is_apart = parting(after) or any(
-            len(ranks) < reference.world_size for ranks in after.values()
+        is_apart = idle or parting(after)
+        split = parting(
+            {step: dict(sorted((by_rank | idle).items())) for step, by_rank in reads[name].items()}
         )
-        split = parting(reads[name])
         if split and is_apart and began_alike and not _is_a_cache(history):
             found.append(Drift(name, *split, locations[name]))
     return sorted(found, key=lambda each: (each.step, each.name))
 
 
+def _holders(trace: Trace, name: str) -> set[int]:
+    starts = {rank: trace.of_rank(rank, Start) for rank in range(trace.world_size)}
+    return {rank for rank in starts if any(name in start.buffers for start in starts[rank])}
+
+
 def _is_a_cache(history: History) -> bool:
     """A cache has the size of a rank's input, or is rebuilt when an input asks for it."""
     facts = [fact for ranks in history.values() for fact in ranks.values()]
-    if len({fact.fingerprint.shape for fact in facts}) > 1:
+    if len({each.shape for fact in facts for each in (fact.start, fact.fingerprint)}) > 1:
         return True
     digests = [ranks[min(ranks)].digest for ranks in history.values()]
     changes_seldom = len(set(digests)) < 0.75 * len(digests)

@@ -7,7 +7,7 @@ difference by some factor. What is left beyond that is a fault.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -53,15 +53,11 @@ class _Held:
     made_at: int | None
     """The step in which it was made from the weights, unless that was before the first."""
     is_recognised: bool = False
+    is_whole: bool = True
 
     @property
     def moves(self) -> bool:
         return not all(map(_is_still, self.parts.values()))
-
-    @property
-    def is_whole(self) -> bool:
-        parts = (part for history in self.parts.values() for part in history.values())
-        return all(part.is_whole for part in parts)
 
 
 def wrong_copies(evidence: Evidence) -> list[WrongCopy]:
@@ -92,6 +88,8 @@ def called_copies(evidence: Evidence) -> tuple[str, ...]:
     trained = evidence.in_use | evidence.in_optimizer
     if first is None or first.is_of_gradients or not trained.isdisjoint(first.names):
         return ()
+    if not any(step.moved.get(n) for step in evidence.reference.rank_steps for n in first.names):
+        return ()
     shapes = {each.shape for name, each in evidence.layout.parameters.items() if name in trained}
     parameters = [evidence.layout.parameters.get(name) for name in first.names]
     weights = {
@@ -112,6 +110,7 @@ def _holders(trace: Trace, last: int) -> dict[str, dict[int, _Held]]:
                 blank = _Held({}, copy.step if copy.is_new else None)
                 held = found[copy.holder].setdefault(rank, blank)
                 held.is_recognised |= copy.is_recognised
+                held.is_whole &= copy.is_whole
                 for name, part in copy.parts.items():
                     held.parts.setdefault(name, {})[copy.step] = part
     return found
@@ -121,7 +120,7 @@ class _Comparer:
     def __init__(
         self, evidence: Evidence, pairs: list[tuple[dict[int, _Held], dict[int, _Held]]]
     ) -> None:
-        self._world_size = evidence.fsdp.world_size
+        self._shards = min((unit.settings.shards for unit in evidence.layout.units), default=1)
         # A copy is updated before the reference takes over the rounding of that step's weights.
         self._noise: dict[int, float] = defaultdict(float)
         start_alike = all(_start_alike(*pair) for pair in pairs)
@@ -140,8 +139,12 @@ class _Comparer:
         found = [self._against(ours, theirs[rank]) for rank in versions]
         if all(found):
             return found[0]
-        is_on_few_ranks = len(theirs) < self._world_size and ours.keys() == theirs.keys()
-        return list(_missing(ours, theirs[versions[0]])) if is_on_few_ranks else []
+        if len(ours) >= self._shards or ours.keys() != theirs.keys():
+            return []
+        # Too few ranks keep it for their shards to make up the weights.
+        parts = theirs[versions[0]].parts
+        moving = [name for name in parts if not _is_still(parts[name])]
+        return [_Fault(max(min(parts[n]), 1), n, rank, "partial") for n in moving for rank in ours]
 
     def _against(self, ours: Mapping[int, _Held], theirs: _Held) -> list[_Fault]:
         faults = []
@@ -191,16 +194,6 @@ def _start_alike(ours: Mapping[int, _Held], theirs: Mapping[int, _Held]) -> bool
                 if any(a and a != b for a, b in pairs):
                     return False
     return True
-
-
-def _missing(ours: Mapping[int, _Held], theirs: _Held) -> Iterator[_Fault]:
-    """The parts of a moving copy that the few ranks which keep it hold only shards of."""
-    for name, reference in theirs.parts.items():
-        held = {rank: each.parts[name] for rank, each in ours.items() if name in each.parts}
-        parts = [history[max(history)] for history in held.values()]
-        numel = sum({part.region: part.numel for part in parts}.values())
-        if parts and numel < math.prod(parts[0].shape) and not _is_still(reference):
-            yield from (_Fault(max(min(reference), 1), name, rank, "partial") for rank in held)
 
 
 def _are_comparable(ours: Fingerprint, theirs: Fingerprint) -> bool:

@@ -43,6 +43,8 @@ def stale_copy(evidence: Evidence) -> Iterator[Diagnosis]:
             f"`{wrong.holder}`, a copy of the weights, {headline}\n{seen}.{also}",
             wrong.names,
             explains=_LATER,
+            # One rank may keep its own shards only to log how they change.
+            severity="warning" if wrong.kind == "partial" else "error",
             step=wrong.step,
         )
     elif (names := called_copies(evidence)) and evidence.divergence:

@@ -162,23 +162,28 @@ class CopyProbe(Probe):
             self._seen = {holder.name for holder in found}
 
     def _describe(self, holder: Holder, step: int, weights: _Weights, covered: set[int]) -> None:
-        if parts := _in_module(holder.owner, weights, covered):
+        if parameters := _in_module(holder.owner, weights, covered):
+            parts = {name: _fingerprint_of(each) for name, each in parameters.items()}
+            is_whole = all(each.weight().shape == each.shape for each in parameters.values())
             is_recognised = self._is_recognised(holder.name, parts, weights)
+        elif entries := self._in_entries(holder, weights):
+            parts = {source.name: source.place.fingerprint_in(each) for source, each in entries}
+            is_whole = all(local_part(each).shape == source.place.shape for source, each in entries)
+            is_recognised = True
         else:
-            parts, is_recognised = self._in_entries(holder, weights), True
-        if parts:
-            is_new = bool(step) and is_recognised and holder.name not in self._seen
-            self.emit(Copy(step, holder.name, parts, is_recognised, is_new))
+            return
+        is_new = bool(step) and is_recognised and holder.name not in self._seen
+        self.emit(Copy(step, holder.name, parts, is_whole, is_recognised, is_new))
 
     def _is_recognised(self, holder: str, parts: dict[str, Fingerprint], weights: _Weights) -> bool:
         if holder in self._recognised_modules or any(map(weights.include, parts.values())):
             self._recognised_modules.add(holder)
         return holder in self._recognised_modules
 
-    def _in_entries(self, holder: Holder, weights: _Weights) -> dict[str, Fingerprint]:
+    def _in_entries(self, holder: Holder, weights: _Weights) -> list[tuple[_Source, Tensor]]:
         tensors = {key: each for key, each in holder.tensors.items() if weights.may_be_in(each)}
         if not tensors:
-            return {}
+            return []
         known = self._known[holder.name]
         for key, (shape, _) in list(known.items()):
             if key not in tensors or tensors[key].shape != shape:
@@ -187,11 +192,7 @@ class CopyProbe(Probe):
         unknown = {key: each for key, each in tensors.items() if key not in known}
         for key, source in _recognise(unknown, weights, taken):
             known.setdefault(key, (tensors[key].shape, []))[1].append(source)
-        return {
-            source.name: source.place.fingerprint_in(tensors[key])
-            for key, (_, sources) in known.items()
-            for source in sources
-        }
+        return [(each, tensors[key]) for key, (_, sources) in known.items() for each in sources]
 
 
 def _recognise(
@@ -211,13 +212,13 @@ def _recognise(
             yield from zip(keys, alike, strict=True)
 
 
-def _in_module(module: Any, weights: _Weights, covered: set[int]) -> dict[str, Fingerprint]:
+def _in_module(module: Any, weights: _Weights, covered: set[int]) -> dict[str, LocalParameter]:
     """Its parameters that are shaped like weights. Adds the modules in it to `covered`."""
     if id(module) in covered or not issubclass(type(module), nn.Module):
         return {}
     covered.update(map(id, module.modules()))
     return {
-        name: _fingerprint_of(each)
+        name: each
         for name, each in Inventory({"": module}).parameters.items()
         if each.shape in weights.shapes and weights.are_apart_from(each.weight())
     }
