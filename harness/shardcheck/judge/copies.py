@@ -88,7 +88,7 @@ def called_copies(evidence: Evidence) -> tuple[str, ...]:
     trained = evidence.in_use | evidence.in_optimizer
     if first is None or first.is_of_gradients or not trained.isdisjoint(first.names):
         return ()
-    if not any(step.moved.get(n) for step in evidence.reference.rank_steps for n in first.names):
+    if not any(each.size for each in first.differences.values()):  # Only FSDP changes them.
         return ()
     shapes = {each.shape for name, each in evidence.layout.parameters.items() if name in trained}
     parameters = [evidence.layout.parameters.get(name) for name in first.names]
