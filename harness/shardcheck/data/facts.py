@@ -39,8 +39,6 @@ class OptimizerSeen:
     orphans: int
     """How many of its tensors are not the model's and have no gradient, as after FSDP replaced
     the parameters that it was built from."""
-    loose: Mapping[str, int]
-    """A digest of the gradient of each tensor that is not the model's but has one."""
 
 
 @dataclass(frozen=True)

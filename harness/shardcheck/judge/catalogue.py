@@ -11,7 +11,7 @@ from shardcheck.judge.cause import Cause
 # The modules of `causes/`, in the order in which their findings are listed.
 _MODULES = (
     "checkpointing coordination resuming forward gradients weighting initialisation optimizers "
-    "parallelism tensor_parallel wrapping saving static"
+    "parallelism tensor_parallel wrapping saving state static"
 )
 
 CAUSES: dict[str, Cause] = {}

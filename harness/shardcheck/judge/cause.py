@@ -9,7 +9,8 @@ rule that only sees a side effect must stay silent by itself, by testing for the
     unsynced-parameter           broken-tie
     bypassed-forward             broken-tie
     replica-init                 broken-tie, unsynced-parameter
-    sharded-init                 broken-tie, uninitialised-tensor, replica-init
+    sharded-init                 broken-tie, uninitialised-tensor, replica-init, stale-copy
+    buffer-differs               stale-copy
     local-clip                   broken-tie, output-modified, late-unfreeze, unsynced-parameter
     gradient-scale               the same four, and local-clip
     not-optimized                stale-optimizer, late-unfreeze

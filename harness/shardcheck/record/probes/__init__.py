@@ -1,13 +1,16 @@
 """Probes gather the facts from which the judge names a cause."""
 
 from shardcheck.record.probes.blank_optimizer import OptimizerStateProbe
+from shardcheck.record.probes.buffers import BufferUseProbe, ChangingBufferProbe
 from shardcheck.record.probes.bypass import BypassProbe, OutputProbe
 from shardcheck.record.probes.casts import CastProbe
 from shardcheck.record.probes.checkpointing import CheckpointingProbe
 from shardcheck.record.probes.clipping import ClippingProbe
+from shardcheck.record.probes.copies import CopyProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.evaluation import EvaluationProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
+from shardcheck.record.probes.loose import LooseProbe
 from shardcheck.record.probes.meshes import MeshProbe
 from shardcheck.record.probes.optimizers import OptimizerProbe, RoundingProbe, UnfreezeProbe
 from shardcheck.record.probes.probe import Probe
@@ -18,7 +21,10 @@ from shardcheck.record.probes.training_state import TrainingStateProbe
 IN_FSDP_RUN: tuple[type[Probe], ...] = (
     BufferProbe,
     BypassProbe,
+    ChangingBufferProbe,
     CheckpointingProbe,
+    CopyProbe,
+    LooseProbe,
     MeshProbe,
     DeclaredProbe,
     OptimizerProbe,
@@ -31,7 +37,13 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     UnfreezeProbe,
 )
 # `CastProbe` intercepts every torch function, which is safer where there is no FSDP to disturb.
-IN_REFERENCE: tuple[type[Probe], ...] = (CastProbe, CheckpointingProbe, OptimizerProbe)
+IN_REFERENCE: tuple[type[Probe], ...] = (
+    BufferUseProbe,
+    CopyProbe,
+    CastProbe,
+    CheckpointingProbe,
+    OptimizerProbe,
+)
 # Only scripts need these probes. A scenario's loop and batches are shardcheck's own.
 IN_SCRIPTS: tuple[type[Probe], ...] = (
     ClippingProbe,
