@@ -16,19 +16,13 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from fixtures.correct import SET_UPS
 from fixtures.faults import ENTRIES
 from fixtures.scripts import check
-from fixtures.scripts.catalogue import GRADIENT_FAULTS, JOB_FAULTS, SCHEDULE_FAULTS, SHARD_FAULTS
+from fixtures.scripts.catalogue import BY_SCRIPT
 from fixtures.sharding import Kit
 from shardcheck import verify
 
 COLUMNS = ("faults", "caught", "cause right", "false alarms on twins", "caught by loss alone")
 LOSS_RTOL = 1e-3
 WORKERS = 2
-SCRIPTS = {
-    "gradient_faults.py": GRADIENT_FAULTS,
-    "shard_faults.py": SHARD_FAULTS,
-    "job_faults.py": JOB_FAULTS,
-    "schedule_faults.py": SCHEDULE_FAULTS,
-}
 
 
 def loss_alone_objects(report):
@@ -73,7 +67,7 @@ def main(causes):
     rows, total = defaultdict(Counter), Counter()
     with ProcessPoolExecutor(WORKERS) as pool:
         results = [pool.submit(score_fault, index) for index in chosen]
-        for script, faults in {} if causes else SCRIPTS.items():
+        for script, faults in {} if causes else BY_SCRIPT.items():
             results += [pool.submit(score_script, script, *fault) for fault in faults.items()]
         for row, scores in (result.result() for result in results):
             rows[row].update(scores)

@@ -28,6 +28,9 @@ def as_array(tensor: Tensor) -> Array:
         tensor = tensor.to_dense()
     if tensor.is_floating_point() and tensor.itemsize < 4:
         tensor = tensor.float()
+    if not tensor.numel():
+        # `numpy` forbids resizing the storage, which a quantisation observer does on first use.
+        tensor = tensor.clone()
     # Without `.cpu()`, `numpy(force=True)` would hold the GIL while it waits for the GPU, which
     # stops the thread that sends heartbeats to the watchdog.
     return tensor.contiguous().cpu().numpy(force=True)
