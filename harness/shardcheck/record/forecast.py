@@ -1,14 +1,11 @@
 """Runs a scheduler ahead in a fork, since a copy would share the user's functions and state."""
 
 import contextlib
-import json
-import os
-import signal
-import warnings
 from collections.abc import Iterator
 
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from shardcheck.record.fork import yielded_in_fork
 from shardcheck.record.probes.numbers import as_number
 
 _POINTS = 200
@@ -24,24 +21,9 @@ def largest_rate(scheduler: object) -> float:
 
 def forecast(scheduler: LRScheduler, steps: range, pace: int) -> list[tuple[int, float]]:
     """Some of these steps with their rates, at `pace` calls a step. The first has today's rate."""
-    read, write = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # Python warns of a fork beside threads.
-        child = os.fork()
-    if not child:
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_SECONDS)
-            for stream in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            os.write(write, json.dumps(list(_run_ahead(scheduler, steps, pace))).encode())
-        finally:
-            os._exit(0)
-    os.close(write)
-    with os.fdopen(read, "rb") as pipe:
-        answer = pipe.read()
-    with contextlib.suppress(ChildProcessError):  # The program may reap children itself.
-        os.waitpid(child, 0)
-    return [(step, rate) for step, rate in json.loads(answer or "[]")]
+    # All points come at once: a part of them would look like a schedule that ends early.
+    found = yielded_in_fork(lambda: [list(_run_ahead(scheduler, steps, pace))], _SECONDS)
+    return found[0] if found else []
 
 
 def _run_ahead(scheduler: LRScheduler, steps: range, pace: int) -> Iterator[tuple[int, float]]:

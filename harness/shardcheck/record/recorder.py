@@ -320,6 +320,8 @@ class Recorder:
 
     @_guarded
     def before_update(self, optimizer: Optimizer) -> None:
+        if self._trains_aside:
+            self.note("A model without FSDP trains after the compared steps. It was not checked.")
         # Loading a checkpoint can step an optimizer before there has been any backward.
         if self._trains_aside or not self._step.losses:
             return

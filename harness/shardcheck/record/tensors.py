@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from shardcheck.data.topology import Region
 from shardcheck.parallel.parameters import local_part
 
 
@@ -25,12 +23,3 @@ def has_values(tensor: Tensor) -> bool:
 def local_copy(tensor: Tensor) -> Tensor:
     """Once NumPy has seen a storage, it cannot be resized, as FSDP and observers need to."""
     return local_part(tensor).clone()
-
-
-def region_of(tensor: Tensor) -> Region | None:
-    """The part that this rank holds of a DTensor. None for any other tensor."""
-    if not isinstance(tensor, DTensor):
-        return None
-    mesh, placements = tensor.device_mesh, tensor.placements
-    size, start = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
-    return Region(tuple(start), tuple(size))

@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset
 
 from shardcheck.data.samples import Epoch, Streamed
 from shardcheck.patching.user_code import current_user_line, is_users, stack
+from shardcheck.record.fork import yielded_in_fork
 from shardcheck.record.loading.contents import contents_of, digests_of_samples
-from shardcheck.record.loading.fork import yielded_in_fork
 from shardcheck.record.loading.loop import trains_on_every_batch
 from shardcheck.record.loading.samplers import (
     beneath_subsets,

@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from shardcheck.data.fingerprints import Fingerprint
 from shardcheck.data.state import Copy
 from shardcheck.data.topology import Region
-from shardcheck.parallel.parameters import LocalParameter, local_part
+from shardcheck.parallel.parameters import LocalParameter, local_part, region_of
 from shardcheck.record.arrays import Array
 from shardcheck.record.fingerprints import fingerprint
 from shardcheck.record.holders import Holder, holders
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.probes.probe import Probe
-from shardcheck.record.tensors import has_values, local_copy, region_of
+from shardcheck.record.tensors import has_values, local_copy
 
 # After the first steps it looks only now and then. A copy that has gone wrong stays wrong.
 _DENSE_STEPS, _INTERVAL = 12, 8

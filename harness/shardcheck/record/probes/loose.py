@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from shardcheck.data.finding import Location
 from shardcheck.data.state import LooseTensor
+from shardcheck.parallel.parameters import region_of
 from shardcheck.patching.user_code import current_user_line
 from shardcheck.record.arrays import as_array, digest
 from shardcheck.record.probes.probe import Probe
-from shardcheck.record.tensors import has_values, local_copy, region_of
+from shardcheck.record.tensors import has_values, local_copy
 from shardcheck.record.trees import tensors_in
 
 

@@ -18,14 +18,18 @@ class OptimizerProbe(Probe):
 
     def set_up(self) -> None:
         self._wraps = 0
+        self._is_first_wrap = True
         # For each optimizer: the line that built it, and how often FSDP had been applied by then.
         self._built: WeakKeyDictionary[Optimizer, tuple[Location | None, int]] = WeakKeyDictionary()
         self._sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
-        if not self._wraps:
-            self.emit_once(Wrapped(current_user_line(), is_called_from("accelerate.")))
-        self._wraps += 1
+        if self._is_first_wrap:
+            self.emit(Wrapped(current_user_line(), is_called_from("accelerate.")))
+        self._wraps, self._is_first_wrap = self._wraps + 1, False
+
+    def after_step(self) -> None:
+        self._is_first_wrap = True  # Of a model that may come next.
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         self._built[optimizer] = current_user_line(), self._wraps
