@@ -9,21 +9,22 @@ from here the names that this module only imports.
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shardcheck import integrations  # It fills in the table of libraries.
 from shardcheck.data.quantities import parse_size
 from shardcheck.engine import jobs
-from shardcheck.engine.targets import FileTarget, ModelTarget, ScenarioTarget, Target
+from shardcheck.engine.targets import FileTarget, ModelTarget, ScenarioTarget, ScriptTarget, Target
 from shardcheck.errors import BadInput
 from shardcheck.launch.protocol import Job
 from shardcheck.launch.torchrun import is_rank_zero, is_under_torchrun
-from shardcheck.options import Backend, Device, Load, Options, Workload
+from shardcheck.options import Backend, Device, Load, Options, Workload, require_count
 from shardcheck.plan.gate import Gate
 from shardcheck.programs.script.extent import Extent, resume_arguments, split_arguments
 from shardcheck.programs.script.launch import LaunchLine, is_python, launcher_at
 from shardcheck.programs.script.source import ScriptCommand, find_script
-from shardcheck.report import annotations, summary
+from shardcheck.report import annotations, files, summary
 from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
 from shardcheck.shrink.overrides import parse_overrides
@@ -153,10 +154,53 @@ def predict_memory(
     return published(check(job))
 
 
+def find_fit(
+    model: str,
+    *,
+    world_size: int,
+    limit: str | int,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    unpadded: bool = False,
+    gpus_per_node: int | None = None,
+    offload: bool = True,
+    out: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    **model_flags: Any,
+) -> Report:
+    """The cheapest set-up that fits in `limit` and passes `verify`, in `report.fit`.
+
+    `out` gets it as an accelerate YAML. If there is none, the report fails and says what would fit.
+    `model_flags` are the other flags of `shardcheck fit`, such as `precision` and `lora_rank`.
+    """
+    known = vars(ModelTarget(model)).keys() - {"model", "config", "min_params"}
+    if unknown := sorted(model_flags.keys() - known):
+        cause = f"find_fit has no option {unknown[0]!r}."
+        raise BadInput(cause, f"choose from {', '.join(sorted(known))}.")
+    require_count("ranks", world_size)
+    path = None if out is None else Path(out)
+    if path:
+        files.require_writable(path)
+    target, options = ModelTarget(model, **model_flags), with_defaults(world_size, timeout=timeout)
+    workload = Workload(seq_len, batch_size, unpadded=unpadded)
+    job = jobs.FitJob(target, options, workload, parse_size(limit), gpus_per_node, offload)
+    return published(with_config_written(check(job), path))
+
+
+def with_config_written(report: Report, path: Path | None) -> Report:
+    """Writes the set-up that `fit` chose. After a failure, an older file stays as it is."""
+    if not (path and report.ok and report.fit):
+        return report
+    files.write(path, report.fit.config)
+    return replace(report, fit=replace(report.fit, path=str(path)))
+
+
 def check(
-    job: Job[Report], gate: Gate | None = None, on_progress: Callable[[str], None] | None = None
+    job: jobs.ReportJob, gate: Gate | None = None, on_progress: Callable[[str], None] | None = None
 ) -> Report:
     """Runs a job that makes a report, and holds the report against the gate's baseline."""
+    if gate:
+        job = replace(job, options=gate.adapted(job.options))
     report = run_job(job, on_progress)
     return gate.apply(report) if gate else report
 

@@ -8,9 +8,12 @@ from shardcheck.errors import BadInput
 Backend = Literal["auto", "gloo", "nccl"]
 Device = Literal["auto", "cpu", "cuda"]
 Load = Literal["auto", "device", "meta"]
+WEIGHTS = ("auto", "fp32", "bf16", "fp16", "4bit")
+OPTIMIZERS = ("adamw", "adamw-fused", "adamw-8bit", "sgd", "sgd-momentum")
 
 MAX_RANKS = 16
 MAX_STEPS = 10_000
+GPUS_PER_NODE = 8
 DEFAULT_STEPS = 8
 DEFAULT_TIMEOUT = 300.0
 OWN_BACKEND = "auto"
@@ -34,6 +37,9 @@ class Options:
     compile: str | bool | None = None
     """The back end with which the FSDP run really compiles. With None it runs eagerly.
     True becomes `OWN_BACKEND`, and False None."""
+    plain_plan: bool = False
+    """Plan a named model as baselines of version 1 have it: in fp32, whatever the dtype of its
+    checkpoint, and without the tensor parallelism of its config."""
 
     def __post_init__(self) -> None:
         if self.world_size is not None:

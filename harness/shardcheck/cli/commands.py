@@ -11,11 +11,14 @@ from typing import Any, get_args
 import click
 
 from shardcheck import api
-from shardcheck.api import LaunchLine, Target
+from shardcheck.api import LaunchLine, ModelTarget, ScriptTarget, Target
 from shardcheck.cli.flags import (
+    any_target_flags,
     compile_flag,
     fsdp_optional_flag,
+    model_flags,
     output_flags,
+    report_flags,
     run_flags,
     size_flags,
     target_flags,
@@ -23,6 +26,7 @@ from shardcheck.cli.flags import (
 from shardcheck.cli.launch_line import ScriptCommandLine
 from shardcheck.cli.optional_value import CompilingCommand
 from shardcheck.cli.output import Outputs, coloured, show
+from shardcheck.cli.target_line import AnyTargetCommand
 from shardcheck.data.quantities import parse_size
 from shardcheck.errors import BadInput, closest
 from shardcheck.judge.catalogue import CAUSES
@@ -106,40 +110,48 @@ def run(
             files.write(log, report.output)
 
 
-@click.command()
-@target_flags
+@click.command(cls=AnyTargetCommand)
+@any_target_flags
 @size_flags
 @run_flags
 @output_flags
-def plan(target: Target, workload: Workload | None, options: Options, outputs: Outputs) -> int:
+def plan(
+    target: Target | ScriptTarget, workload: Workload | None, options: Options, outputs: Outputs
+) -> int:
     """Show the units that FSDP builds, and what a step sends.
 
     It is a dry run of the full-size model on up to 65,536 ranks. It computes nothing and uses
     no device, so --steps, --backend and --device have no effect.
+    The target is a Scenario, a transformers model or a script. All that follows SCRIPT is its own.
     """
     job = api.jobs.PlanJob(target, options, workload or outputs.recorded_workload)
     return outputs.deliver(outputs.run_job(job))
 
 
-@click.command()
-@target_flags
+_unpadded_flag = click.option(
+    "--unpadded", is_flag=True, help="No sequence is padded, so no mask is built."
+)
+
+
+@click.command(cls=AnyTargetCommand)
+@any_target_flags
 @size_flags
 @click.option("--checkpointing", is_flag=True, help="Switch activation checkpointing on.")
 @click.option("--forward-only", is_flag=True, help="One forward pass, in place of two steps.")
 @click.option("--eval", is_flag=True, help="Leave the model in eval mode, as from_pretrained does.")
-@click.option("--unpadded", is_flag=True, help="No sequence is padded, so no mask is built.")
+@_unpadded_flag
 @click.option(
     "--load",
     type=click.Choice(get_args(Load)),
     default="auto",
     help="device: the whole model is put on each GPU first. meta: one unit at a time. "
-    "By default device, and meta with --config.",
+    "By default device, meta with --config, and for a script what it does.",
 )
 @click.option("--limit", metavar="SIZE", help="Fail above this, as in 80GiB, and try remedies.")
 @run_flags
 @output_flags
 def memory(
-    target: Target,
+    target: Target | ScriptTarget,
     workload: Workload | None,
     limit: str | None,
     options: Options,
@@ -150,11 +162,53 @@ def memory(
 
     It is a dry run of the full-size model on up to 65,536 ranks: loading, wrapping and two
     steps. It uses no device, so --steps, --backend and --device have no effect.
+    The target is a Scenario, a transformers model or a script. All that follows SCRIPT is its own.
     """
     workload = replace(workload or Workload(), **workload_fields)
     limit_bytes = None if limit is None else parse_size(limit)
     job = api.jobs.MemoryJob(target, options, workload, limit_bytes)
     return outputs.deliver(outputs.run_job(job, log_progress=True))
+
+
+@click.command()
+@model_flags
+@size_flags
+@_unpadded_flag
+@click.option("--limit", metavar="SIZE", required=True, help="Each GPU's memory, as in 80GiB.")
+@click.option("--gpus-per-node", type=int, metavar="N", help="8 by default.")
+@click.option("--no-offload", is_flag=True, help="Rule out offloading to the CPU.")
+@click.option("--out", type=click.Path(path_type=Path), help="Write the accelerate YAML.")
+@run_flags
+@report_flags
+def fit(
+    model: ModelTarget,
+    workload: Workload | None,
+    unpadded: bool,
+    limit: str,
+    gpus_per_node: int | None,
+    no_offload: bool,
+    out: Path | None,
+    options: Options,
+    outputs: Outputs,
+) -> int:
+    """Find the cheapest way to shard a model that fits in memory and passes.
+
+    It chooses the units, resharding, hybrid groups, checkpointing and offloading for -n GPUs, and
+    verifies its choice on a tiny model. It never changes the batch or the precision.
+    --wrap and --fsdp narrow the search.
+    """
+    if not model.model:
+        raise BadInput("There is no model to fit.", "give --model, as in --model llama.")
+    if options.world_size is None:
+        raise BadInput("The number of GPUs is missing.", "give it as -n, as in -n 8.")
+    if out:
+        outputs.reserve(out)
+    workload = replace(workload or Workload(), unpadded=unpadded)
+    job = api.jobs.FitJob(
+        model, options, workload, parse_size(limit), gpus_per_node, not no_offload
+    )
+    report = outputs.run_job(job, log_progress=True)
+    return outputs.deliver(api.with_config_written(report, out))
 
 
 _WIDTH = 100

@@ -10,7 +10,7 @@ import click
 from rich.text import Text
 
 from shardcheck import api
-from shardcheck.cli.commands import explain, memory, plan, run, verify
+from shardcheck.cli.commands import explain, fit, memory, plan, run, verify
 from shardcheck.cli.output import EXIT_CODES, show
 from shardcheck.errors import BadInput, InternalError
 
@@ -18,7 +18,7 @@ BAD_INPUT, OUR_BUG, INTERRUPTED = 2, 4, 130
 
 
 @click.group(
-    commands=[verify, run, plan, memory, explain],
+    commands=[verify, run, plan, memory, fit, explain],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 pass, 1 a check failed, 2 bad input, 3 inconclusive, 4 a bug of ours.",
 )

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Span, Text
 
-from shardcheck.api import Gate, Job, check, is_rank_zero
+from shardcheck.api import Gate, check, is_rank_zero, jobs
 from shardcheck.data.finding import Location
 from shardcheck.errors import BadInput
 from shardcheck.report import annotations, files
@@ -32,11 +32,11 @@ class Outputs:
 
     def __init__(
         self,
-        baseline: Path | None,
-        update: bool,
         json: Path | None,
         markdown: Path | None,
         html: Path | None,
+        baseline: Path | None = None,
+        update: bool = False,
     ) -> None:
         if update and baseline is None:
             raise BadInput("--update has no baseline to write.", "add --baseline FILE.")
@@ -46,12 +46,18 @@ class Outputs:
         self._files = [(path, convert) for path, convert in wanted if path]
         for path, _ in self._files:
             files.require_writable(path)
-        _require_distinct([path for path in (baseline, json, markdown, html) if path])
+        self._paths = [path for path in (baseline, json, markdown, html) if path]
+        _require_distinct(self._paths)
         self.gate = Gate(baseline, update, _accept_command()) if baseline else None
         self.recorded_workload = self.gate.workload if self.gate else None
         self.needs_plan = bool(baseline or html)
 
-    def run_job(self, job: Job[Report], log_progress: bool = False) -> Report:
+    def reserve(self, path: Path) -> None:
+        """Checks the path of one more file, which the command writes itself."""
+        files.require_writable(path)
+        _require_distinct([*self._paths, path])
+
+    def run_job(self, job: jobs.ReportJob, log_progress: bool = False) -> Report:
         """Runs the job behind a spinner, and compares its report with the baseline, if any.
 
         Without a terminal there is no spinner; `log_progress` then prints a line for each stage.
@@ -134,16 +140,18 @@ def _accept_command() -> str:
 
     The report flags are dropped, since their paths may exist only on the CI machine.
     """
-    arguments = iter(click.get_current_context().find_root().obj or sys.argv[1:])
-    kept = []
+    context = click.get_current_context()
+    words, script = list(context.find_root().obj or sys.argv[1:]), context.params.get("script_line")
+    end = len(words) - (1 + len(script.arguments) if script else 0)
+    arguments, kept = iter(words[:end]), []
     for argument in arguments:
         if argument in _REPORT_FLAGS:
             next(arguments, None)
         elif argument.partition("=")[0] not in (*_REPORT_FLAGS, "--update"):
             kept.append(argument)
-    # `run` passes whatever follows the script's name to the script, so the flag must come first.
-    at = 1 if kept[:1] == ["run"] else len(kept)
-    return shlex.join(["shardcheck", *kept[:at], "--update", *kept[at:]])
+    # Whatever follows a script's name is passed to the script, so the flag must come first.
+    at = 1 if script or kept[:1] == ["run"] else len(kept)
+    return shlex.join(["shardcheck", *kept[:at], "--update", *kept[at:], *words[end:]])
 
 
 def _to_json(report: Report) -> str:

@@ -69,6 +69,11 @@ class Layout:
     def layers(self) -> set[str]:
         return repeated_layers(self.modules, self.parameters)
 
+    def computes_in_fp32(self, unit: Unit) -> bool:
+        """Whether the unit's largest parameter does. Adapters often do beside a 16-bit layer."""
+        largest = max(map(self.parameters.__getitem__, unit.parameters), key=lambda p: p.numel)
+        return (unit.settings.param_dtype or largest.dtype) in ("float32", "float64")
+
     def merged_with(self, other: "Layout") -> "Layout":
         """With the units, parameters and modules that only `other` has."""
         known = {unit.parameters for unit in self.units}

@@ -21,6 +21,8 @@ PARTS: Mapping[Part, str] = {
     "other": "optimizer scratch",
 }
 """What the reports call each part of the memory, in the order in which they stack them."""
+SHARDED_PARTS: tuple[Part, ...] = ("parameters", "gradients", "optimizer", "other")
+"""Those that shrink with the number of shards, and that offloading moves to the host."""
 NOT_COUNTED = ("the CUDA context", "NCCL buffers", "kernel workspaces", "fragmentation")
 
 

@@ -77,6 +77,8 @@ class Plan:
     """The collectives of one step, by kind. None if no step could be recorded."""
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)
     parallelism: Parallelism = field(default_factory=Parallelism, compare=False)
+    checkpointed: tuple[str, ...] | None = None
+    """The outermost modules that backward recomputes. None if that was not recorded."""
 
     @property
     def unit_count(self) -> int:

@@ -5,8 +5,9 @@ modules, for the server to import once for all later jobs.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
-from shardcheck.engine.targets import Target
+from shardcheck.engine.targets import ModelTarget, ScriptTarget, Target
 from shardcheck.launch.protocol import announce
 from shardcheck.launch.torchrun import with_torchrun_world_size
 from shardcheck.options import Options, Workload
@@ -16,7 +17,7 @@ from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.report.model import Report
 
 _EXPERIMENTS = "shardcheck.engine.experiments"
-_DRY_RUNS = "shardcheck.plan.prediction"
+_DRY_RUNS = "shardcheck.engine.planning", "shardcheck.plan.prediction"
 
 
 @dataclass(frozen=True)
@@ -77,18 +78,20 @@ class LauncherFlagsJob:
 
 @dataclass(frozen=True)
 class PlanJob:
-    target: Target
+    target: Target | ScriptTarget
     options: Options
     workload: Workload | None
 
     @property
     def warm(self) -> tuple[str, ...]:
-        return _DRY_RUNS, *self.target.warm
+        return *_DRY_RUNS, *self.target.warm
 
     def run(self) -> Report:
+        from shardcheck.engine.planning import with_setup
         from shardcheck.plan.planner import plan_report
 
-        return plan_report(self.target.load(self.options), self.options, self.workload)
+        report_on = partial(plan_report, options=self.options, with_memory=bool(self.workload))
+        return with_setup(report_on, self.target, self.options, self.workload)
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,31 @@ class MemoryJob(PlanJob):
     limit_bytes: int | None
 
     def run(self) -> Report:
+        from shardcheck.engine.planning import with_setup
         from shardcheck.plan.prediction import memory_report
 
-        scenario = self.target.load(self.options)
-        return memory_report(scenario, self.options, self.workload, self.limit_bytes)
+        report_on = partial(memory_report, options=self.options, limit=self.limit_bytes)
+        return with_setup(report_on, self.target, self.options, self.workload)
+
+
+@dataclass(frozen=True)
+class FitJob:
+    target: ModelTarget
+    options: Options
+    workload: Workload
+    limit_bytes: int
+    gpus_per_node: int | None = None
+    may_offload: bool = True
+    warm = (_EXPERIMENTS, "shardcheck.engine.fitting")
+
+    def run(self) -> Report:
+        from shardcheck.engine.fitting import fit_report
+
+        choices = self.limit_bytes, self.gpus_per_node, self.may_offload
+        return fit_report(self.target, self.options, self.workload, *choices)
+
+
+ReportJob = VerifyJob | ScriptJob | PlanJob | FitJob
 
 
 class CountGpusJob:

@@ -6,7 +6,7 @@ import re
 import sys
 import types
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from shardcheck.errors import BadInput, closest, reason_of
 from shardcheck.launch.protocol import announce
 from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.options import Options
+from shardcheck.programs.script.launch import LaunchLine
+from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.scenario import Scenario
 
 
@@ -45,19 +47,30 @@ class ModelTarget:
     precision: str | None = None
     lora: bool = False
     trust_remote_code: bool = False
+    weights: str | None = None
+    lora_rank: int | None = None
+    lora_targets: Sequence[str] = ()
+    optimizer: str | None = None
+    tp: int | None = None
+    cp: int | None = None
+
+    @property
+    def _uses_accelerate(self) -> bool:
+        return any(each is not None for each in (self.config, self.tp, self.cp))
 
     @property
     def warm(self) -> tuple[str, ...]:
-        return ("shardcheck.hf.config.scenario" if self.config else "shardcheck.hf.scenarios",)
+        name = "config.scenario" if self._uses_accelerate else "scenarios"
+        return (f"shardcheck.hf.{name}",)
 
     def load(self, options: Options) -> Scenario:
         from shardcheck import hf
 
         announce("building the scenario")
         given = {name: value for name, value in vars(self).items() if value is not None}
-        if config := given.pop("config", None):
+        if self._uses_accelerate:
             return hf.configured_scenario(
-                config_path=config, world_size=options.world_size, **given
+                config_path=given.pop("config", None), world_size=options.world_size, **given
             )
         return hf.model_scenario(**given)
 
@@ -98,8 +111,8 @@ class FileTarget:
             stand_in_for_missing_libraries(note=lambda text: None)
         path = self.path.absolute()
         # Ranks that the spare forks get these functions by running the file, side effects and all.
-        for field, function in self._functions.items():
-            pickle_as(function, functools.partial(_load_function, path, self.name, field))
+        for key, function in self._functions.items():
+            pickle_as(function, functools.partial(_load_function, path, self.name, key))
         return self._scenario
 
     @property
@@ -157,11 +170,20 @@ class FileTarget:
             ) from None
 
 
+@dataclass(frozen=True)
+class ScriptTarget:
+    """A script for a dry run. It has no scenario to load."""
+
+    command: ScriptCommand
+    line: LaunchLine = field(default_factory=LaunchLine)
+    warm = ("shardcheck.engine.scripts", "shardcheck.plan.script.rank")
+
+
 Target = ScenarioTarget | ModelTarget | FileTarget
 """A job calls its `load`, once the server has imported the modules that its `warm` names."""
 
 _file_target = functools.cache(FileTarget)
 
 
-def _load_function(path: Path, name: str, field: str) -> object:
-    return _file_target(path, name)._functions[field]
+def _load_function(path: Path, name: str, key: str) -> object:
+    return _file_target(path, name)._functions[key]

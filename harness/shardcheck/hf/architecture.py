@@ -1,7 +1,7 @@
 """Builds a transformers model with random weights, from a config and a task."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from shardcheck.hf.kernels import drop_foreign_kernels
-from shardcheck.hf.lora import add_adapters
+from shardcheck.hf.lora import Lora, add_adapters
 from shardcheck.hf.shrink.config import configs_in
 from shardcheck.hf.tasks import TASKS
+from shardcheck.hf.weights import DTYPES, Weights, pack_linear_layers
 from shardcheck.scenario import Resizable
 
 try:
@@ -24,11 +25,12 @@ except ImportError:  # transformers 4
 class Architecture(Resizable):
     config: PretrainedConfig
     task: str
-    lora: bool = False
+    lora: Lora | None = None
     trust_remote_code: bool = False
+    weights: Weights = field(default_factory=Weights)
 
     def build(self) -> nn.Module:
-        """The model in fp32 and in train mode."""
+        """The model in train mode."""
         if torch.empty(1).untyped_storage().device.type == "meta":  # Also true in FakeTensorMode.
             with no_init_weights():  # Some initialisers read tensor values.
                 model = self._construct()
@@ -36,13 +38,15 @@ class Architecture(Resizable):
         else:
             model = self._construct()
             _fill_zero_matrices(model)
-        trained: nn.Module = add_adapters(model, self.task) if self.lora else model
+        if self.weights.packed:
+            pack_linear_layers(model)
+        trained: nn.Module = add_adapters(model, self.task, self.lora) if self.lora else model
         return trained.train()
 
     def _construct(self) -> Any:
         return TASKS[self.task].auto_class.from_config(
             copy.deepcopy(self.config),  # models write to their config
-            dtype=torch.float32,
+            dtype=DTYPES[self.weights.dtype],
             trust_remote_code=self.trust_remote_code,
         )
 

@@ -1,4 +1,4 @@
-"""Monkey-patches diffusers: to size a model before it loads, or to build and load a tiny one."""
+"""Monkey-patches diffusers: to size a model before it loads, or to load a tiny or empty one."""
 
 import inspect
 import tempfile
@@ -20,6 +20,7 @@ _LOCATING = ("cache_dir", "local_files_only", "revision", "token")
 """The arguments of `from_pretrained` that say where a repository is."""
 _OF_FILES = (*_LOCATING, "subfolder", "use_safetensors", "variant")
 _WEIGHTS = ("bin", "ckpt", "gguf", "h5", "msgpack", "onnx*", "pb", "pt", "pth", "safetensors")
+WEIGHT_FILES = tuple(f"*.{suffix}" for suffix in _WEIGHTS)
 
 
 def weigh_before_loading(model_class: type, weigh: Callable[[str, nn.Module], None]) -> None:
@@ -83,6 +84,23 @@ def shrink_diffusers(model_class: type, shrinker: Shrinker, encodes_text: bool) 
     when_imported("diffusers.pipelines.pipeline_utils", _fetch_no_weights)
 
 
+def load_without_weights(model_class: type, on_load: Callable[[], None]) -> None:
+    """Makes `from_pretrained` read only a config. This is for a dry run, where tensors are free."""
+
+    def load_model(_load: Function, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        name = args[0] if args else kwargs["pretrained_model_name_or_path"]
+        on_load()
+        config = _config_of(cls, name, kwargs)
+        config.pop(QUANTISED, None)
+        model = cls.from_config(config)
+        model.register_to_config(_name_or_path=name)
+        nn.Module.to(model, kwargs.get("dtype") or kwargs.get("torch_dtype") or torch.float32)
+        return (model.eval(), {}) if kwargs.get("output_loading_info") else model.eval()
+
+    patch(model_class, "from_pretrained", load_model)
+    when_imported("diffusers.pipelines.pipeline_utils", _fetch_no_weights)
+
+
 def _config_of(cls: Any, name: Any, kwargs: ConfigDict) -> ConfigDict:
     """The config that `cls.from_pretrained(name, **kwargs)` would use."""
     where = {key: kwargs[key] for key in (*_LOCATING, "subfolder") if key in kwargs}
@@ -113,9 +131,8 @@ def _shrink_text_encoders(name: Any, kwargs: ConfigDict) -> None:
 def _fetch_no_weights(pipeline_utils: Any) -> None:
     def download(_real: Function, _cls: Any, pretrained_model_name: str, **kwargs: Any) -> Any:
         where = {key: kwargs[key] for key in _LOCATING if key in kwargs}
-        ignored = [f"*.{suffix}" for suffix in _WEIGHTS]
         return pipeline_utils.snapshot_download(
-            pretrained_model_name, ignore_patterns=ignored, **where
+            pretrained_model_name, ignore_patterns=list(WEIGHT_FILES), **where
         )
 
     def from_pretrained(load: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,13 +2,16 @@
 
 import importlib.util
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from shardcheck.errors import BadInput
+from shardcheck.errors import BadInput, closest
+from shardcheck.hf.weights import PackedLinear
+from shardcheck.options import require_count
 from shardcheck.parallel.wrapping import block_classes, modules_of, modules_selected
 
 PEFT_TASKS = {
@@ -18,18 +21,48 @@ PEFT_TASKS = {
 }
 
 
-def require_peft() -> None:
-    if importlib.util.find_spec("peft") is None:
-        raise BadInput("LoRA needs peft, which is not installed.", "pip install peft.")
+ALL_LINEAR = "all-linear"
+_MOST_RANK = 4096
 
 
-def add_adapters(model: PreTrainedModel, task: str) -> nn.Module:
-    """Adapts the layers that peft chooses for the architecture, or else the usual ones."""
+@dataclass(frozen=True)
+class Lora:
+    rank: int = 8
+    targets: tuple[str, ...] = ()
+    """Names of layers, or `ALL_LINEAR` alone. By default, peft's choice for the architecture."""
+
+    def __post_init__(self) -> None:
+        require_count("dimensions in a LoRA adapter", self.rank, _MOST_RANK)
+        if importlib.util.find_spec("peft") is None:
+            raise BadInput("LoRA needs peft, which is not installed.", "pip install peft.")
+
+
+def require_targets(lora: Lora, model: nn.Module) -> None:
+    """peft silently skips a name that matches nothing, as long as another one matches."""
+    if lora.targets == (ALL_LINEAR,):
+        return
+    kinds = (nn.Linear, nn.Embedding, nn.Conv2d, Conv1D)
+    paths = [path for path, module in model.named_modules() if isinstance(module, kinds)]
+    for target in lora.targets:
+        if not any(f".{path}".endswith(f".{target}") for path in paths):
+            names = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
+            guess = closest(target, names)
+            raise BadInput(
+                f"{type(model).__name__} has no layer {target} for LoRA.",
+                f"did you mean {guess}?"
+                if guess
+                else f"give {ALL_LINEAR} alone, or choose from {', '.join(names)}.",
+            )
+
+
+def add_adapters(model: PreTrainedModel, task: str, lora: Lora) -> nn.Module:
+    """By default, adapts the layers that peft chooses for the architecture, or the usual ones."""
     import peft
 
     defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    targets: Any = defaults.get(model.config.model_type) or _usual_targets(model)
-    config = peft.LoraConfig(task_type=PEFT_TASKS.get(task), target_modules=targets)
+    targets: Any = ALL_LINEAR if lora.targets == (ALL_LINEAR,) else list(lora.targets)
+    targets = targets or defaults.get(model.config.model_type) or _usual_targets(model)
+    config = peft.LoraConfig(task_type=PEFT_TASKS.get(task), r=lora.rank, target_modules=targets)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it itself
         adapted: nn.Module = peft.get_peft_model(model, config)
@@ -55,7 +88,8 @@ def _usual_targets(model: nn.Module) -> list[str]:
 
 
 def _is_projection(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, nn.Conv2d, Conv1D) and getattr(module, "groups", 1) == 1
+    kinds = (nn.Linear, PackedLinear, nn.Conv2d, Conv1D)
+    return type(module) in kinds and getattr(module, "groups", 1) == 1
 
 
 def adapter_units(model: nn.Module) -> set[nn.Module]:

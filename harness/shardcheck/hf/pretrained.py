@@ -1,4 +1,4 @@
-"""Monkey-patches `from_pretrained`: to size a model before it loads, or to load a tiny one."""
+"""Monkey-patches `from_pretrained`: to size a model first, or to load a tiny or an empty one."""
 
 import copy
 import functools
@@ -33,6 +33,7 @@ _OF_FILES = frozenset(
     {"from_flax", "from_tf", "gguf_file", "state_dict", "subfolder", "use_safetensors", "variant"}
 )
 """Those that choose among the real checkpoint's files."""
+_UNQUANTISED = "Only bitsandbytes' quantisation is modelled, so the real weights take less memory."
 
 
 def weigh_before_loading(weigh: Callable[[str, nn.Module], None]) -> None:
@@ -118,6 +119,31 @@ def shrink_pretrained(shrinker: Shrinker) -> None:
     patch(PreTrainedModel, "_from_config", from_config)
 
 
+def load_without_weights(on_load: Callable[[], None], note: Callable[[str], None]) -> None:
+    """Makes `from_pretrained` read only a config. This is for a dry run, where tensors are free.
+
+    The real loader still sets eval mode, the dtype and the ties, quantises and shards.
+    """
+
+    def load_model(load: Function, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        name, rest = _split_name(args, kwargs)
+        if name is None:
+            return load(cls, name, *rest, **kwargs)
+        on_load()
+        config = copy.copy(_config_of(cls, name, kwargs))
+        given = kwargs.pop(QUANTISED, None)
+        wanted = vars(config).pop(QUANTISED, None) or given
+        kwargs |= quantising(wanted, BitsAndBytesConfig, note, _UNQUANTISED)
+        with torch.device("cpu"):
+            weights = _without_aliases(_build(cls, config, rest, kwargs))
+        loaded = load(cls, None, *rest, state_dict=weights, **_loader_arguments(config, kwargs))
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.name_or_path = model.config.name_or_path = str(name)
+        return loaded
+
+    patch(PreTrainedModel, "from_pretrained", load_model)
+
+
 def replace_flash_attention(note: Callable[[str], None]) -> None:
     def without_flash(requested: str | None) -> str | None:
         if "flash" not in (requested or ""):
@@ -172,15 +198,20 @@ def _load_random(
     """
     with as_from_a_checkpoint():
         weights = _without_aliases(_build(cls, config, args, kwargs))
-    kept: dict[str, Any] = {"adapter_kwargs": {}, "config": config}
-    for key, value in kwargs.items():
-        if not (key in kept or key in _OF_FILES or _is_config_key(key, config)):
-            kept[key] = value
     with tempfile.TemporaryDirectory() as folder:
         # `save_pretrained` would write on rank 0 alone, and wait for the others.
         config.to_json_file(Path(folder, "config.json"))
         save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
-        return load(cls, folder, *args, **kept)
+        return load(cls, folder, *args, **_loader_arguments(config, kwargs))
+
+
+def _loader_arguments(config: PretrainedConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `from_pretrained` that still apply with this config, and without the real files."""
+    kept: dict[str, Any] = {"adapter_kwargs": {}, "config": config}
+    for key, value in kwargs.items():
+        if not (key in kept or key in _OF_FILES or _is_config_key(key, config)):
+            kept[key] = value
+    return kept
 
 
 def _without_aliases(model: PreTrainedModel) -> dict[str, torch.Tensor]:

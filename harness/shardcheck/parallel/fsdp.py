@@ -154,9 +154,10 @@ class Fsdp1Unit:
 class Fsdp2Unit:
     """An `FSDPParamGroup`, behind the same interface as `Fsdp1Unit`."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, is_outermost: bool = False) -> None:
         self.core: Any = group
         self.modules: tuple[nn.Module, ...] = tuple(group.modules)
+        self._is_outermost = is_outermost
 
     def parameters(self) -> list[LocalParameter]:
         return [_Fsdp2Parameter(fsdp_param) for fsdp_param in self.core.fsdp_params]
@@ -190,7 +191,7 @@ class Fsdp2Unit:
         param_dtype, reduce_dtype = self._dtypes()
         shards = getattr(group.mesh_info, "shard_mesh_size", 1)
         replicas = getattr(group.mesh_info, "replicate_mesh_size", 1)
-        reshards = group.post_forward_mesh_info is not None
+        reshards = self._reshards_after_forward()
         if replicas == 1:
             strategy = "FULL_SHARD" if reshards else "SHARD_GRAD_OP"
         elif shards == 1:
@@ -208,6 +209,14 @@ class Fsdp2Unit:
             divide_factor=group.gradient_divide_factor,
         )
 
+    def _reshards_after_forward(self) -> bool:
+        """By default a root does not, but FSDP records that only in the root's first forward."""
+        state: Any = _get_module_state(self.modules[0])
+        will_be_root = self._is_outermost and state._is_root is None
+        if will_be_root and state._auto_reshard_after_forward:
+            return False
+        return self.core.post_forward_mesh_info is not None
+
     def _dtypes(self) -> tuple[torch.dtype | None, torch.dtype | None]:
         """Those of computing and of reducing. None means each parameter's own."""
         if torch.__version__ < "2.15":
@@ -224,12 +233,15 @@ LiveUnit = Fsdp1Unit | Fsdp2Unit
 def units_in(root: nn.Module) -> list[LiveUnit]:
     """The units under `root` that manage at least one parameter, outermost first."""
     units: dict[int, LiveUnit] = {}
+    nested: set[nn.Module] = set()
     for module in root.modules():
         if isinstance(module, FullyShardedDataParallel) and module._handle is not None:
             units[id(module)] = Fsdp1Unit(module)
         elif isinstance(module, FSDPModule):
+            if is_outermost := module not in nested:
+                nested.update(module.modules())
             groups = [group for group in _param_groups(module) if group.fsdp_params]
-            units.update({id(group): Fsdp2Unit(group) for group in groups})
+            units.update({id(group): Fsdp2Unit(group, is_outermost) for group in groups})
     return list(units.values())
 
 

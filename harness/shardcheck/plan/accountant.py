@@ -5,6 +5,7 @@ it was allocated. So `AllocationLog` keeps every event, and the timeline is comp
 """
 
 import bisect
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -110,15 +111,14 @@ class LoopTracker:
         self.step = 0
         self.phase: Phase = "load"
         """Never "backward": `point` asks autograd whether a backward pass is running."""
-        self._paths: Mapping[nn.Module, str] = {}
+        self.paths: Mapping[nn.Module, str] = {}
         self._call_stack: list[str | None] = [None]
         # Autograd numbers its nodes in order. Those from `_first_nodes[i]` up to the next entry
         # were made by the module `_node_modules[i]`, to which their backward is attributed.
         self._first_nodes = [0]
         self._node_modules: list[str | None] = [None]
 
-    def follow(self, paths: Mapping[nn.Module, str]) -> None:
-        self._paths = paths
+    def follow(self) -> None:
         register_module_forward_pre_hook(self._enter)
         register_module_forward_hook(self._leave, always_call=True)
 
@@ -138,7 +138,7 @@ class LoopTracker:
         return LoopPoint(self.step, "backward", module)
 
     def _enter(self, module: nn.Module, _inputs: object) -> None:
-        self._call_stack.append(self._paths.get(module, self._call_stack[-1]))
+        self._call_stack.append(self.paths.get(module, self._call_stack[-1]))
         self._mark_next_node()
 
     def _leave(self, *_: object) -> None:
@@ -165,7 +165,11 @@ class _Logits:
 
 
 class Accountant:
-    """Watches a dry run. Call `loaded`, then `wrapped`, and after the steps `memory`."""
+    """Watches a dry run. Call `follow` before the steps, and `memory` after them.
+
+    A scenario calls `loaded` and `wrapped` first. A script, whose stages are not known, calls
+    `watch` whenever it has a new model, and `leave_out_the_host` in the end.
+    """
 
     def __init__(self) -> None:
         self.tracker = LoopTracker()
@@ -173,6 +177,8 @@ class Accountant:
         self.collectives: dict[int, list[tuple[str, int]]] = {}
         """For each step, its collectives' names and unsharded bytes."""
         self.optimizer_steps = 0
+        self.largest_input: tuple[int, ...] = ()
+        """The shape of the largest tensor that a model was called with."""
         self.checkpointing = CheckpointDetector()
         self._log = AllocationLog()
         self._inventory = Inventory({})
@@ -191,17 +197,31 @@ class Accountant:
         return sum(block.size for block in blocks)
 
     def wrapped(self, inventory: Inventory, whole_on_device: bool) -> None:
-        """Starts to watch the wrapped model.
-
-        Unless the unsharded model was put on the GPU, the weights that FSDP freed were on the host.
-        """
+        """Unless the unsharded model was on the GPU, the weights that FSDP freed were not."""
         if not whole_on_device:
             self._log.on_host |= self._released_loads()
-        self._inventory = inventory
+            self._log.on_host |= self._released_casts()
+        self.watch(inventory)
+
+    def watch(self, inventory: Inventory) -> None:
+        self._inventory, self.tracker.paths = inventory, inventory.paths
         self._offloaded = {name for name, unit in inventory.owners.items() if unit.settings.offload}
-        self.tracker.follow(inventory.paths)
+
+    def keep_on_host(self, model: nn.Module) -> None:
+        """Acts as if the script had not put the unsharded model on the GPU."""
+        for block in self._blocks(model.parameters()):
+            block.on_gpu = False
+
+    def leave_out_the_host(self) -> None:
+        """Of what a script made before its first step, only the GPU's part is counted."""
+        self._log.assign(self._blocks(self._inventory.buffers().values()), "parameters")
+        for block in self._log.allocated_in("load"):
+            block.foreign |= not block.on_gpu
+
+    def follow(self) -> None:
+        self.tracker.follow()
         register_module_forward_pre_hook(self._before_forward)
-        register_module_forward_hook(self._after_forward)
+        register_module_forward_hook(self._after_forward, with_kwargs=True)
         optimizer_hooks.register_optimizer_step_pre_hook(self._before_optimizer_step)
         optimizer_hooks.register_optimizer_step_post_hook(self._after_optimizer_step)
 
@@ -237,6 +257,11 @@ class Accountant:
         """The blocks that were allocated while the model was built, and have since been freed."""
         return {block for block in self._log.allocated_in("load") if not block.size}
 
+    def _released_casts(self) -> set[Block]:
+        """Master copies of weights that were on the host, which FSDP has since freed too."""
+        released = (block for block in self._log.allocated_in("wrap") if not block.size)
+        return {block for block in released if block.cast_of in self._log.on_host}
+
     def _tied_gradients(self) -> list[Block]:
         """Each use of a tied weight gives an unsharded gradient; only their sum reaches FSDP."""
         parameters = self._inventory.parameters.values()
@@ -270,10 +295,16 @@ class Accountant:
         if is_training and module in self._inventory.paths:
             self.checkpointing.see(self._inventory.paths[module], module)
 
-    def _after_forward(self, module: nn.Module, _inputs: object, output: Any) -> None:
+    def _after_forward(self, module: nn.Module, args: object, kwargs: object, output: Any) -> None:
+        if not self.tracker.step:
+            return
+        if not self.tracker.depth and module in self._inventory.paths:
+            shapes = (tuple(each.shape) for each in tensors_in((args, kwargs)))
+            self.largest_input = max([self.largest_input, *shapes], key=math.prod)
         # The module now holds its unsharded parameters. Any that turn out to be the shards
         # themselves keep the part "parameters", which `memory` assigns first.
-        self._gathered += self._blocks(module.parameters(recurse=False))
+        if module in self._inventory.paths:
+            self._gathered += self._blocks(module.parameters(recurse=False))
         # The logits are a transformers output's `.logits`, or else what the root module returns.
         logits = getattr(output, "logits", None if self.tracker.depth else output)
         if type(logits) is Tensor and logits.ndim > 1 and not autograd.in_backward():

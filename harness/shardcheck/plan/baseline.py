@@ -13,8 +13,10 @@ from shardcheck.errors import BadInput
 from shardcheck.options import Workload
 from shardcheck.plan.describe import in_tree_order
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no `checkpointed`, and differs as `migrated` and `Gate.adapted` say."""
 
+_WITHOUT_RESHARDING = {"FULL_SHARD": "SHARD_GRAD_OP", "HYBRID_SHARD": "_HYBRID_SHARD_ZERO2"}
 _CONFLICT_MARK = re.compile(r"^(<{7}|={7}|>{7}|\|{7})", re.MULTILINE)
 _LARGEST_FILE = 2**24
 
@@ -36,15 +38,36 @@ class Peak:
 class Baseline:
     plan: Plan
     peak: Peak | None = None
+    version: int = VERSION
+
+
+def migrated(recorded: Baseline, current: Plan) -> Plan:
+    """The recorded plan, in the terms of `current`.
+
+    In version 1, `run` names a root of FSDP2 as if it resharded after forward. The file does not
+    say which command wrote it, but a root that really stops resharding also gathers less often.
+    """
+    if recorded.version == VERSION:
+        return recorded.plan
+    roots = {group.name: group.strategy for group in current.units if not group.depth}
+    units = []
+    for group in recorded.plan.units:
+        renamed = group.strategy
+        for old, new in _WITHOUT_RESHARDING.items():
+            renamed = renamed.replace(f"FSDP2 {old}", f"FSDP2 {new}")
+        is_renamed = roots.get(group.name) == renamed
+        units.append(replace(group, strategy=renamed) if is_renamed else group)
+    return replace(recorded.plan, units=tuple(units))
 
 
 def serialize(baseline: Baseline) -> str:
     plan = baseline.plan
     document = {
-        "version": VERSION,
+        "version": baseline.version,
         "ranks": plan.world_size,
         "parameters": plan.parameters,
         "collectives": asdict(plan)["collectives"],
+        "checkpointed": plan.checkpointed,
         "units": {group.name: _group_to_json(group) for group in plan.units},
         **{name: sorted(getattr(plan, name)) for name in NAME_LISTS},
     }
@@ -110,15 +133,27 @@ def _parse(text: str, path: Path) -> Baseline:
     if version > VERSION:
         raise BadInput(
             f"The baseline {path} comes from a newer version of shardcheck: its format is "
-            f"{version}, and this version reads {VERSION}.",
+            f"{version}, and this version reads up to {VERSION}.",
             "upgrade shardcheck.",
         )
-    if version != VERSION:
+    if version < 1:
         raise ValueError(f"no format has the version {version}")
     known = {"version", "ranks", "parameters", "collectives", "units", "memory", *NAME_LISTS}
+    if version > 1:
+        known.add("checkpointed")
     _require_only(known | {"mesh", "parallelism"}, document)
     peak = _parse_peak(_field(document, "memory", dict)) if "memory" in document else None
-    return Baseline(_parse_plan(document), peak)
+    checkpointed = _parse_checkpointed(document) if version > 1 else None
+    return Baseline(replace(_parse_plan(document), checkpointed=checkpointed), peak, version)
+
+
+def _parse_checkpointed(document: dict[str, Any]) -> tuple[str, ...] | None:
+    if document.get("checkpointed", []) is None:  # It may be null, but not missing.
+        return None
+    names = tuple(_field(document, "checkpointed", list))
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("a module's name is not text")
+    return names
 
 
 def _parse_plan(document: dict[str, Any]) -> Plan:

@@ -20,7 +20,7 @@ Families = dict[str, list[UnitGroup]]
 def plan_changes(old: Plan, new: Plan) -> list[PlanChange]:
     """The differences. There are none exactly when the new plan has all that the old file says."""
     overall = [*_sizes(old, new), *_mesh(old.parallelism, new.parallelism)]
-    overall += [*_collectives(old, new), *_parameter_lists(old, new)]
+    overall += [*_checkpointing(old, new), *_collectives(old, new), *_parameter_lists(old, new)]
     return [*_units(old, new), *map(PlanChange, overall)]
 
 
@@ -130,6 +130,17 @@ def _mesh(old: Parallelism, new: Parallelism) -> Iterator[str]:
         yield f"parallelism {' x '.join(old.kinds)} to {' x '.join(new.kinds) or 'none'}"
     if old.mesh != new.mesh:
         yield f"mesh {describe_mesh(old.mesh)} to {describe_mesh(new.mesh) or 'none'}"
+
+
+def _checkpointing(old: Plan, new: Plan) -> Iterator[str]:
+    """A plan that has no record of a step is reported with its collectives."""
+    if old.checkpointed is None or new.checkpointed is None:
+        return
+    before, after = set(old.checkpointed), set(new.checkpointed)
+    if before and after and before != after:
+        yield f"checkpointed {', '.join(old.checkpointed)} -> {', '.join(new.checkpointed)}"
+    elif before != after:
+        yield f"{'now' if after else 'no longer'} checkpointed: {', '.join(sorted(before | after))}"
 
 
 def _collectives(old: Plan, new: Plan) -> Iterator[str]:

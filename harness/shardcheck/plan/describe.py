@@ -23,17 +23,20 @@ def plan_from(
     world_size: int,
     collectives: Iterable[tuple[str, int]] | None,
     wrapped: Collection[str] = (),
+    checkpointed: Iterable[str] = (),
 ) -> Plan:
     """Builds the plan.
 
     `collectives` has the name and the unsharded bytes of each collective in one steady-state step.
     Those that move no tensor, such as barriers, are ignored. `wrapped` has the FQNs of the modules
-    that FSDP wraps, because a layout omits the units that hold no parameter.
+    that FSDP wraps, because a layout omits the units that hold no parameter. `checkpointed` has
+    those of the modules that ran inside a checkpoint.
     """
     parameters = layout.parameters.values()
     names = Folder(layout.parameters)
     ties = [" = ".join((each.name, *each.aliases)) for each in parameters if each.aliases]
     outside = [each.name for each in parameters if not (each.unit or each.ignored)]
+    recomputed = Folder(layout.modules).fold(_with_whole_layers(set(checkpointed), layout))
     return Plan(
         world_size=world_size,
         parameters=sum(each.numel for each in parameters),
@@ -44,7 +47,19 @@ def plan_from(
         outside=tuple(names.fold(outside)),
         collectives=None if collectives is None else _traffic(collectives),
         candidates=_candidates(layout),
+        checkpointed=None if collectives is None else tuple(sorted(recomputed, key=natural_order)),
     )
+
+
+def _with_whole_layers(checkpointed: set[str], layout: Layout) -> list[str]:
+    """A checkpoint around a layer's `forward` shows only in its parts, but it is the layer's."""
+    bare: set[str] = set()  # The modules that have a submodule's parameter outside any checkpoint.
+    for name in layout.parameters:
+        around = list(enclosing(name))
+        if checkpointed.isdisjoint(around):
+            bare.update(around[1:])
+    paths = checkpointed | (layout.layers - bare)
+    return [path or ROOT for path in paths if paths.isdisjoint(enclosing(path))]
 
 
 def collective_kind(operation: str) -> str | None:

@@ -6,7 +6,8 @@ These monkey-patches cannot be undone, so they belong in a dry run's fork.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from shardcheck.parallel.fsdp import is_fsdp_module
 from shardcheck.patching import Function, override, patch
 
 _Fsdp1 = fsdp.FullyShardedDataParallel
+_bodies: list[Function] = []
+"""The body of `fully_shard`, and then each patch around it."""
 
 
 def compute_in(dtype: torch.dtype) -> None:
@@ -67,6 +70,35 @@ def add_units(extra: Collection[nn.Module]) -> None:
     patch(fsdp.fully_sharded_data_parallel, "_auto_wrap", auto_wrap)
 
 
+def around_wrapping(
+    before: Callable[[nn.Module], None], during: Callable[[], AbstractContextManager[None]]
+) -> None:
+    """Calls `before` with each module that FSDP is given, and runs FSDP inside `during()`.
+
+    `before` may apply the other patches of this file, and they hold for that very call.
+    """
+
+    def shard(original: Function, module: Any, **options: Any) -> Any:
+        outermost = _bodies[-1]
+        before(module if isinstance(module, nn.Module) else module[0])
+        if _bodies[-1] is not outermost:
+            return _bodies[-1](module, **options)
+        with during():
+            return original(module, **options)
+
+    def construct(original: Function, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        outermost = _Fsdp1.__init__
+        before(module)
+        if _Fsdp1.__init__ is not outermost:
+            _Fsdp1.__init__(wrapper, module, *args, **kwargs)
+            return
+        with during():
+            original(wrapper, module, *args, **kwargs)
+
+    _around_fully_shard(shard)
+    patch(_Fsdp1, "__init__", construct)
+
+
 def _outermost(
     parent: nn.Module, wanted: Collection[nn.Module]
 ) -> Iterator[tuple[nn.Module, str, nn.Module]]:
@@ -83,9 +115,17 @@ def _outermost(
 def _around_fully_shard(wrapper: Function) -> None:
     """Patches `fully_shard`, also for code that has already imported it by name.
 
-    It replaces the function that the `@contract` decorator keeps in its closure.
+    It replaces the function that the `@contract` decorator keeps in its closure, and only once,
+    since a module's FSDP state is filed under that function.
     """
-    decorated: Any = fsdp.fully_shard
-    cell = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
-    body = cell.cell_contents
-    override(cell, "cell_contents", functools.wraps(body)(functools.partial(wrapper, body)))
+    if not _bodies:
+        decorated: Any = fsdp.fully_shard
+        cell = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
+        _bodies.append(cell.cell_contents)
+
+        @functools.wraps(_bodies[0])
+        def body(*args: Any, **kwargs: Any) -> Any:
+            return _bodies[-1](*args, **kwargs)
+
+        override(cell, "cell_contents", body)
+    _bodies.append(functools.partial(wrapper, _bodies[-1]))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardcheck.data.finding import Finding
 from shardcheck.data.plan import PlanChange
-from shardcheck.options import Workload
+from shardcheck.options import Options, Workload
 from shardcheck.plan import baseline
 from shardcheck.plan.baseline import Baseline, Peak
 from shardcheck.plan.changes import peak_changes, plan_changes
@@ -41,6 +41,14 @@ class Gate:
         """
         return self._recorded_peak.workload if self._recorded_peak else None
 
+    def adapted(self, options: Options) -> Options:
+        """The options under which a run can be compared with the baseline.
+
+        Version 1 describes `--model` in fp32, and a config without its tensor parallelism.
+        """
+        is_old = self._recorded is not None and self._recorded.version == 1
+        return replace(options, plain_plan=True) if is_old and not self.update else options
+
     def apply(self, report: Report) -> Report:
         """The report with the `baseline` check. An update writes only after a pass."""
         if report.plan is None:
@@ -49,7 +57,7 @@ class Gate:
         current = Baseline(report.plan, self._peak_of(report))
         changes: list[PlanChange] = []
         if self._recorded:
-            changes += plan_changes(self._recorded.plan, current.plan)
+            changes += plan_changes(baseline.migrated(self._recorded, report.plan), report.plan)
             changes += peak_changes(self._recorded.peak, current.peak)
         report = replace(report, plan_changes=tuple(changes))
         if self.update:

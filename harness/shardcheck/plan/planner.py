@@ -16,7 +16,8 @@ from shardcheck.judge.folding import fold
 from shardcheck.judge.phrases import subject
 from shardcheck.options import Options, Workload
 from shardcheck.plan.describe import plan_from
-from shardcheck.plan.dry_run import DryRun, DryRunFailure, DryRunSetup, dry_run
+from shardcheck.plan.dry_run import dry_run
+from shardcheck.plan.rank import DryRun, DryRunFailure, DryRunSetup
 from shardcheck.plan.workload import at_full_size
 from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
@@ -25,10 +26,8 @@ _LAYOUT_CAUSES = (wrapping.not_sharded, wrapping.broken_tie, wrapping.single_uni
 """The causes whose rules need only a layout, and so can judge a dry run."""
 
 
-def plan_report(scenario: Scenario, options: Options, workload: Workload | None) -> Report:
-    """The plan at full size. With a workload, the report also has the predicted memory."""
-    setup = setup_for(scenario, options, workload)
-    return report_of(setup, dry_run(setup), options, with_memory=workload is not None)
+def plan_report(setup: DryRunSetup, options: Options, with_memory: bool) -> Report:
+    return report_of(setup, dry_run(setup), options, with_memory)
 
 
 def add_plan(
@@ -46,16 +45,19 @@ def add_plan(
 
 def setup_for(scenario: Scenario, options: Options, workload: Workload | None) -> DryRunSetup:
     workload = workload or Workload(unpadded=True)
-    full = at_full_size(scenario, workload)
+    full = at_full_size(scenario, workload, options.plain_plan)
     return DryRunSetup(full, options.world_size or full.world_size, workload, options.timeout)
 
 
 def report_of(setup: DryRunSetup, run: DryRun, options: Options, with_memory: bool) -> Report:
     """The report of a dry run by itself, with the checks that a dry run can make."""
-    title, origin = setup.scenario.name or "scenario", setup.scenario.origin
-    report = Report(title, DRY_RUN, (), setup.world_size, strict=options.strict)
-    if origin:
-        report = origin.added_to(report)
+    program = setup.program
+    report = Report("scenario", DRY_RUN, (), setup.world_size, strict=options.strict)
+    if isinstance(program, Scenario):
+        report = replace(report, title=program.name or report.title)
+        report = program.origin.added_to(report) if program.origin else report
+    else:
+        report = replace(report, title=program.command.script.name).with_notes(*run.notes)
     report = _with_results(report, setup, run, with_memory)
     if run.layout and report.plan:
         version = next((unit.settings.version for unit in run.layout.units), None)
@@ -70,13 +72,22 @@ def report_of(setup: DryRunSetup, run: DryRun, options: Options, with_memory: bo
     # If the run only lacked tensor values, its units are still right: just collectives are missing.
     is_doubt = with_memory or not (run.failure.needs_values and run.layout)
     report = _with_failure(report, run.failure, is_doubt)
-    return replace(report, output=run.failure.traceback) if is_doubt else report
+    if not is_doubt:
+        return report
+    if isinstance(program, Scenario):
+        return replace(report, output=run.failure.traceback)
+    return replace(report, output=run.output, traceback=run.failure.traceback).with_notes(
+        "A dry run has no weights and no other ranks. `shardcheck run --shrink` has real ranks, "
+        "and shows whether the script stops there too."
+    )
 
 
 def _with_results(report: Report, setup: DryRunSetup, run: DryRun, with_memory: bool) -> Report:
-    layout = run.layout
-    plan = plan_from(layout, setup.world_size, run.collectives, run.wrapped) if layout else None
-    plan = plan and replace(plan, parallelism=run.parallelism)
+    plan = None
+    if run.layout:
+        recomputed = run.checkpointing.checkpointed
+        plan = plan_from(run.layout, setup.world_size, run.collectives, run.wrapped, recomputed)
+        plan = replace(plan, parallelism=run.parallelism)
     notes = [run.batch] if with_memory and run.batch else []
     notes += run.assumptions.values()
     memory = run.memory if with_memory else None

@@ -9,9 +9,10 @@ from shardcheck.data.quantities import format_apart, format_bytes
 from shardcheck.errors import BadInput
 from shardcheck.judge.causes.checkpointing import checkpointing_inactive
 from shardcheck.judge.causes.static import LOADED_WHOLE, OVER_LIMIT
-from shardcheck.options import Options, Workload
-from shardcheck.plan.dry_run import DryRun, dry_run
-from shardcheck.plan.planner import report_of, setup_for
+from shardcheck.options import Options
+from shardcheck.plan.dry_run import dry_run
+from shardcheck.plan.planner import report_of
+from shardcheck.plan.rank import DryRun, DryRunSetup
 from shardcheck.plan.remedies import try_remedies
 from shardcheck.report.model import Report
 from shardcheck.scenario import Scenario
@@ -22,16 +23,9 @@ _NOTABLE_LOAD = 2**30
 """From this many bytes, the report notes that the unsharded model is loaded on each GPU."""
 
 
-def memory_report(
-    scenario: Scenario, options: Options, workload: Workload, limit: int | None
-) -> Report:
-    setup = setup_for(scenario, options, workload)
+def memory_report(setup: DryRunSetup, options: Options, limit: int | None) -> Report:
     run = dry_run(setup)
-    if run.failure and run.failure.needs_values:
-        raise BadInput(
-            f"This model's memory depends on its data{run.failure.where}: {run.failure.error}.",
-            "give that tensor a fixed shape in a Scenario, such as that of its worst case.",
-        )
+    require_known_shapes(setup, run)
     if run.checkpointing.suspects:
         # Eval mode is to blame only if these modules do checkpoint in train mode.
         in_train_mode = dry_run(replace(setup, train_mode=True, label="trying train mode"))
@@ -44,14 +38,34 @@ def memory_report(
     if limit is not None and memory.needed_bytes > limit:
         memory = replace(memory, remedies=try_remedies(setup, run, limit))
     report = replace(report, memory=memory).with_notes(*_notes(run))
-    if not (workload.forward_only or run.optimizer_steps):
-        doubt = "No optimizer took a step, so the peak lacks its state."
+    if doubt := _lacks_optimizer_state(setup, run):
         report = replace(report, doubts=(*report.doubts, doubt))
     report = report.with_check(_MEMORY_CHECK, _findings(run, memory))
     return report.with_skipped(_MEMORY_CHECK) if limit is None else report
 
 
+def require_known_shapes(setup: DryRunSetup, run: DryRun) -> None:
+    if run.failure and run.failure.needs_values:
+        raise BadInput(
+            f"This model's memory depends on its data{run.failure.where}: {run.failure.error}.",
+            "give that tensor a fixed shape in a Scenario, such as that of its worst case."
+            if isinstance(setup.program, Scenario)
+            else "skip that line for the prediction, or give its result a fixed shape.",
+        )
+
+
+def _lacks_optimizer_state(setup: DryRunSetup, run: DryRun) -> str | None:
+    if isinstance(setup.program, Scenario):
+        is_whole = setup.workload.forward_only or run.optimizer_steps
+        return None if is_whole else "No optimizer took a step, so the peak lacks its state."
+    if run.steps == 1:
+        return "The script ended after one step. Later ones also hold the optimizer's state."
+    return None
+
+
 def _notes(run: DryRun) -> Iterator[str]:
+    if not run.steps:
+        yield "The script ended without a training step, so no optimizer state is counted."
     if run.loaded_bytes >= _NOTABLE_LOAD:
         yield (
             f"The whole {run.loaded_precision} model, {format_bytes(run.loaded_bytes)}, is loaded "

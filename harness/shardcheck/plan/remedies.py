@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from shardcheck.data.layout import NEVER_CALLED, Layout, Unit, enclosing
-from shardcheck.data.memory import Memory, Remedy
+from shardcheck.data.layout import NEVER_CALLED, Layout, enclosing
+from shardcheck.data.memory import SHARDED_PARTS, Memory, Remedy
 from shardcheck.errors import BadInput
 from shardcheck.plan.describe import owners_of, unit_paths
-from shardcheck.plan.dry_run import DryRun, DryRunSetup, dry_run
+from shardcheck.plan.dry_run import dry_run
 from shardcheck.plan.fsdp_overrides import add_units, compute_in
-from shardcheck.plan.workload import enable_checkpointing, with_model_changed
+from shardcheck.plan.rank import DryRun, DryRunSetup
+from shardcheck.plan.workload import enable_checkpointing
 
 _WORTH_A_UNIT = 0.1
 """A module becomes a unit of its own if it holds at least this share of its unit's parameters."""
@@ -110,7 +111,7 @@ def _applicable_changes(run: DryRun) -> Iterator[_Change]:
         classes = ", ".join(sorted({run.layout.modules[path] for path in paths}))
         text = f"make {len(paths)} more units ({classes})"
         yield _model_change("finer-units", text, lambda model: _add_units_at(paths, model))
-    if any(_computes_in_fp32(unit, run.layout) for unit in run.layout.units):
+    if any(map(run.layout.computes_in_fp32, run.layout.units)):
         yield _model_change("bf16", "compute in bf16", lambda _: compute_in(torch.bfloat16))
 
 
@@ -120,8 +121,8 @@ def _model_change(
     """Calls `change` on the model before it is wrapped, and with `train` forces train mode."""
 
     def apply(setup: DryRunSetup) -> DryRunSetup:
-        scenario = with_model_changed(setup.scenario, change)
-        return replace(setup, scenario=scenario, train_mode=setup.train_mode or train)
+        changes = (*setup.changes, change)
+        return replace(setup, changes=changes, train_mode=setup.train_mode or train)
 
     return _Change(name, text, apply)
 
@@ -130,15 +131,10 @@ def _add_units_at(paths: set[str], model: nn.Module) -> None:
     add_units({module for path, module in model.named_modules() if path in paths})
 
 
-def _computes_in_fp32(unit: Unit, layout: Layout) -> bool:
-    stored = layout.parameters[unit.parameters[0]].dtype
-    return (unit.settings.param_dtype or stored) in ("float32", "float64")
-
-
 def _more_ranks(world_size: int, memory: Memory, limit: int) -> _Change:
     """Doubles the ranks until the sharded parts should fit beside the rest, with 5% to spare."""
     peak = memory.running
-    sharded = sum(peak.parts[part] for part in ("parameters", "gradients", "optimizer", "other"))
+    sharded = sum(peak.parts[part] for part in SHARDED_PARTS)
     room = 0.95 * limit - (peak.total - sharded)
     factor = 2
     while room > 0 and sharded / factor > room and factor < _MOST_GROWTH:

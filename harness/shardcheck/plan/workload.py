@@ -19,14 +19,16 @@ _POSITION_OFFSET = 2
 """RoBERTa and similar models number their positions from 2, so they take 2 tokens fewer."""
 
 
-def at_full_size(scenario: Scenario, workload: Workload) -> Scenario:
+def at_full_size(scenario: Scenario, workload: Workload, plain: bool = False) -> Scenario:
     """The scenario that a dry run takes: a shrunk model is replaced by the full-size one."""
     if scenario.origin and is_resizable(scenario.model):
-        full = scenario.origin.full_size(workload.seq_len, workload.batch_size)
+        full = scenario.origin.full_size(workload.seq_len, workload.batch_size, plain)
         # Without a launch config, replace only the model and the generated batch, since the
         # user may have replaced the scenario's wrap policy or loop.
         batch = full.batch if is_resizable(scenario.batch) else scenario.batch
         grown = replace(scenario, model=full.model, batch=batch, origin=full.origin)
+        if is_resizable(scenario.optimizer):
+            grown = replace(grown, optimizer=full.optimizer)
         scenario = full if scenario.origin.has_config else grown
     if (workload.seq_len or workload.batch_size) and not is_resizable(scenario.batch):
         raise BadInput(

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from shardcheck.data.memory import NOT_COUNTED, PARTS
 from shardcheck.data.quantities import format_bytes, format_count
-from shardcheck.report import charts, difference_map, summary
+from shardcheck.report import charts, difference_map, fit, summary
 from shardcheck.report.model import Report
 
 
@@ -27,7 +27,7 @@ def _page() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(charts=charts, maps=difference_map, summary=summary)
+    environment.globals.update(charts=charts, maps=difference_map, summary=summary, fits=fit)
     environment.globals.update(PARTS=PARTS, NOT_COUNTED=NOT_COUNTED)
     environment.filters.update(bytes=format_bytes, amount=format_count, prose=_prose)
     return environment.get_template("page.html")

@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from shardcheck.data.finding import Finding
+from shardcheck.data.fit import Fit
 from shardcheck.data.memory import NOT_COUNTED, PARTS, Memory
 from shardcheck.data.plan import Plan, PlanChange
 from shardcheck.data.quantities import counted, format_bytes, format_count
+from shardcheck.report import fit as fits
 from shardcheck.report import summary
 from shardcheck.report.model import Report
 
@@ -76,6 +78,9 @@ def _report(report: Report, heading: str) -> Blocks:
     )
     if report.fsdp_loss or report.reference_loss:
         yield from _folded("Loss", f"{_losses(report)}\n\n{_text(report.loss_meaning)}".rstrip())
+    if report.fit:
+        yield f"{heading}# Fit: {fits.title(report.fit)}"
+        yield from _fit(report.fit)
     if report.plan:
         yield f"{heading}# {summary.plan_title(report)}"
         yield from _plan(report.plan, report.plan_changes)
@@ -155,6 +160,25 @@ def _memory(memory: Memory) -> Blocks:
     )
     yield _table(("Remedy", "Peak", "Fits"), remedies)
     yield f"Not counted: {', '.join(NOT_COUNTED)}."
+
+
+def _fit(fit: Fit) -> Blocks:
+    rows = (
+        [
+            f"**{_text(cell)}**" if option is fit.chosen else _text(cell)
+            for cell in fits.cells(option)
+        ]
+        for option in fit.options
+    )
+    if fit.options:
+        yield _table([heading.capitalize() for heading in fits.HEADINGS], rows)
+        yield _bullets(map(_text, fits.footnotes(fit)))
+    if fit.chosen:
+        yield from (
+            f"**For accelerate** ({_text(fits.config_title(fit))})",
+            preformatted(fit.config),
+        )
+        yield from ("**With `fully_shard`**", preformatted(fit.code))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

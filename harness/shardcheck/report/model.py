@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from shardcheck.data.finding import Finding, Location
+from shardcheck.data.fit import Fit
 from shardcheck.data.memory import Memory
 from shardcheck.data.parallelism import Parallelism
 from shardcheck.data.plan import Plan, PlanChange
@@ -20,7 +21,7 @@ __all__ = ["SCHEMA", "Finding", "Location", "Outcome", "Report", "Verdict"]
 
 @dataclass(frozen=True)
 class Report:
-    """What `verify`, `run`, `plan` and `memory` return, and every renderer reads."""
+    """What `verify`, `run`, `plan`, `memory` and `fit` return, and every renderer reads."""
 
     title: str
     backend: str
@@ -60,6 +61,7 @@ class Report:
     """The parts of the job that were run, beside the steps."""
     not_checked: tuple[str, ...] = ()
     """The parts of the job that a pass does not cover, in words."""
+    fit: Fit | None = None
 
     @property
     def has_errors(self) -> bool:
@@ -136,4 +138,6 @@ class Report:
             result["plan_changes"] = [vars(change) for change in self.plan_changes]
         if self.memory:
             result["memory"] = self.memory.to_dict()
+        if self.fit:
+            result["fit"] = self.fit.to_dict()
         return result

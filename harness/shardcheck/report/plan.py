@@ -74,17 +74,22 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         share = largest.parameters / max(plan.parameters, 1)
         size = f"{format_count(largest.parameters)} parameters, {share:.0%} of the model"
         yield "largest unit", f"{largest.name}: {size}"
+    if plan.checkpointed is not None:
+        yield from _labelled("checkpointed", _first_of(plan.checkpointed) or ["nothing"])
     for field, label in NAME_LISTS.items():
-        names = list(getattr(plan, field))
-        if len(names) > _MOST_NAMES:
-            names[_MOST_NAMES - 1 :] = [f"and {len(names) - _MOST_NAMES + 1} more"]
-        yield from _labelled(label, names)
+        yield from _labelled(label, _first_of(getattr(plan, field)))
     traffic = [
         f"{counted(each.calls, kind)}, {format_bytes(each.bytes)}"
         for kind, each in (plan.collectives or {}).items()
     ]
     nothing = "not recorded" if plan.collectives is None else "no collectives"
     yield from _labelled("each step", traffic or [nothing])
+
+
+def _first_of(names: Sequence[str]) -> Sequence[str]:
+    if len(names) <= _MOST_NAMES:
+        return names
+    return [*names[: _MOST_NAMES - 1], f"and {len(names) - _MOST_NAMES + 1} more"]
 
 
 def _labelled(label: str, facts: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -46,6 +46,8 @@ def good_news(report: Report) -> str:
     faults = (each for each in report.findings if report.strict or each.severity == "error")
     if report.doubts or any(each.check != "baseline" for each in faults):
         return ""
+    if report.fit and (chosen := report.fit.chosen):
+        return f"It fits in {chosen.peak} per rank. {report.fit.verified}"
     if report.reference_loss:
         news, wanted = _matches(report), ["gradients-match", *_WITNESSES]
     elif report.taped_steps:
@@ -158,6 +160,8 @@ def plan_facts(plan: Plan) -> dict[str, str]:
         facts["mesh"] = mesh
     if largest := plan.largest:
         facts["largest unit"] = format_count(largest.parameters)
+    if plan.checkpointed is not None:
+        facts["checkpointed"] = ", ".join(plan.checkpointed) or "nothing"
     for kind, traffic in (plan.collectives or {}).items():
         facts[f"{kind}s per step"] = f"{traffic.calls:,} ({format_bytes(traffic.bytes)})"
     return facts

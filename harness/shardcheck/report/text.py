@@ -9,6 +9,7 @@ from shardcheck.data.finding import Finding
 from shardcheck.data.plan import DRY_RUN
 from shardcheck.report import summary
 from shardcheck.report.columns import aligned
+from shardcheck.report.fit import fit_lines
 from shardcheck.report.memory import memory_lines
 from shardcheck.report.model import Report
 from shardcheck.report.plan import plan_lines
@@ -28,6 +29,7 @@ def render(report: Report) -> Text:
         [Text.assemble((report.title, "bold"), f": {summary.printable(summary.setup(report))}")],
         list(plan_lines(plan, report.plan_changes)) if plan else [],
         list(memory_lines(report.memory)) if report.memory else [],
+        list(fit_lines(report.fit)) if report.fit else [],
         _losses(report),
         _checks(report),
         [Text("\n").join(_labelled("note", "dim", note)) for note in report.notes],

@@ -180,7 +180,7 @@ def test_a_config_with_fsdp_off_points_at_its_line():
 
 @pytest.mark.parametrize("name", ["fsdp1-hybrid.yaml", "fsdp2-hybrid.yaml"])
 def test_a_cluster_is_scaled_down_and_stays_hybrid(name):
-    config = read_config(CONFIGS / name, obstacle=lambda dimension: "it is left out")
+    config = read_config(CONFIGS / name, obstacle=lambda *_: "it is left out")
     assert (config.world_size, config.shape.on(config.world_size).shards) == (4, 2)
     assert "64 ranks on 8 machines" in notes_of(config)
     assert "4 local ranks (2 replicas of 2 shards)" in notes_of(config)

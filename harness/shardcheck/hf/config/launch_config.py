@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from shardcheck.data.finding import Finding, Location
@@ -85,6 +85,13 @@ class Mesh(NamedTuple):
                 return mesh
         return self.without("tp" if tp > 1 else "cp").on(ranks)
 
+    def with_data_ranks_for(self, ranks: int) -> Mesh:
+        """Like `on`, but `cp` and `tp` keep their sizes if the ranks allow it."""
+        data_ranks, rest = divmod(ranks, self.cp * self.tp)
+        if rest or (data_ranks == 1 and self.cp == 1):
+            return self.on(ranks)
+        return self._replace(data=self.data.on(data_ranks))
+
 
 def mesh_of(settings: Settings) -> Mesh:
     """The mesh that the config asks for."""
@@ -107,6 +114,8 @@ class LaunchConfig:
     settings: Settings
     mesh: Mesh
     """The config's mesh at full size, without the dimensions that cannot be exercised."""
+    dry_run_mesh: Mesh
+    """The same for a dry run, which can apply tensor parallelism where accelerate cannot."""
     world_size: int
     """The number of local ranks to check the config on."""
     notes: tuple[str, ...]
@@ -118,6 +127,15 @@ class LaunchConfig:
     findings: tuple[Finding, ...]
     classes_at: Location | None
     """The line that names the classes to wrap, unless a flag does."""
+    is_for_dry_run: bool = False
+
+    def for_dry_run(self) -> LaunchConfig:
+        """The config on its own ranks and mesh."""
+        mesh, notes = self.dry_run_mesh, self.full_size_notes
+        return replace(self, mesh=mesh, world_size=mesh.ranks, notes=notes, is_for_dry_run=True)
+
+    def mesh_on(self, ranks: int) -> Mesh:
+        return self.mesh.with_data_ranks_for(ranks) if self.is_for_dry_run else self.mesh.on(ranks)
 
     @property
     def shape(self) -> MeshShape:
@@ -143,6 +161,6 @@ class LaunchConfig:
         precision = self.settings.precision
         environment["ACCELERATE_MIXED_PRECISION"] = "bf16" if precision == "fp8" else precision
         if self.settings.mesh and self.settings.version == 2:
-            for name, size in self.mesh.on(ranks).sizes.items():
+            for name, size in self.mesh_on(ranks).sizes.items():
                 environment[f"PARALLELISM_CONFIG_{name.upper()}_SIZE"] = str(size)
         return environment

@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from shardcheck.hf.batches import IGNORED
+from shardcheck.hf.config.tensor_plan import why_no_split
+from shardcheck.hf.weights import PackedLinear
 from shardcheck.integrations.accelerate import why_no_tensor_parallel
 from shardcheck.launch.device import device
 from shardcheck.launch.groups import cpu_group
@@ -18,12 +20,17 @@ from shardcheck.record.trees import map_tensors
 from shardcheck.scenario import Scenario
 
 
-def obstacle(scenario: Scenario, dimension: str) -> str | None:
+def obstacle(scenario: Scenario, dimension: str, size: int, is_dry_run: bool) -> str | None:
     """Why this scenario cannot be trained with "tp" or "cp", if it cannot."""
     if scenario.setup or scenario.step:
         return "the scenario has a setup or a step of its own; a script can apply it"
+    if is_dry_run and scenario.origin:
+        scenario = scenario.origin.full_size(None, None)
     with torch.device("meta"):
         model: Any = scenario.model()
+    if dimension == "tp" and is_dry_run:
+        is_packed = any(isinstance(module, PackedLinear) for module in model.modules())
+        return "4-bit layers cannot be split" if is_packed else why_no_split(model, size)
     if dimension == "tp":
         has_plan = getattr(type(model), "supports_tp_plan", None) and model.supports_tp_plan
         return why_no_tensor_parallel() or (None if has_plan else "the model has no tp_plan")

@@ -5,25 +5,35 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardcheck.data.finding import Finding, Location
+from shardcheck.data.quantities import counted
 from shardcheck.errors import BadInput
 from shardcheck.hf.config import notes
 from shardcheck.hf.config.document import Document, Key, config_warning, load_document
 from shardcheck.hf.config.formats import ACCELERATE, REMOVED, ConfigFormat, edited, format_of
 from shardcheck.hf.config.key_effects import ignored_key_warnings, rejection
-from shardcheck.hf.config.launch_config import LaunchConfig, mesh_of
+from shardcheck.hf.config.launch_config import LaunchConfig, Mesh, MeshShape, mesh_of
 from shardcheck.hf.config.misread_values import Misreading, corrected, find_misreadings
 from shardcheck.hf.config.settings import Data, Settings
 from shardcheck.hf.policy import require_choices
 from shardcheck.judge.causes.static import FSDP_OFF, MISREAD_VALUE
+from shardcheck.options import require_count
 from shardcheck.parallel.wrapping import class_names
 
 _DISTRIBUTED_TYPE = ("distributed_type",)
 _NO_FILE = Document("the launch line", {"distributed_type": "MULTI_GPU"}, (), False, "utf-8")
+_FSDP2 = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+_MESH_ALONE = replace(
+    _NO_FILE, path="accelerate", data={"distributed_type": "FSDP", "fsdp_config": _FSDP2}
+)
+"""What `--tp` and `--cp` amend if there is no file."""
 _FLAGS_LEAVE_FSDP_OFF = config_warning(
     cause=FSDP_OFF.id,
     message="The launch line leaves FSDP off\nSo accelerate reads none of the FSDP settings.",
     fix="pass --use_fsdp, and neither --multi_gpu nor --cpu.",
 )
+
+Obstacle = Callable[[str, int, bool], str | None]
+"""Given "cp" or "tp", its size and whether the run is dry, says why it must be left out, if so."""
 
 
 def read_config(
@@ -35,22 +45,28 @@ def read_config(
     precision: str | None = None,
     world_size: int | None = None,
     launcher_flags: Mapping[Key, object] | None = None,
-    obstacle: Callable[[str], str | None] = lambda dimension: None,
+    tp: int | None = None,
+    cp: int | None = None,
+    obstacle: Obstacle = lambda dimension, size, is_dry_run: None,
 ) -> LaunchConfig:
     """The keyword arguments are the command line's flags, which override the file.
 
     `launcher_flags` are those of `accelerate launch`, by their keys. They need no file.
-    `obstacle` says why "cp" or "tp" must be left out of the mesh, if it must.
     """
     classes = class_names(wrap)
     require_choices(fsdp, precision, classes, min_params)
-    document = _NO_FILE if path is None else load_document(path)
+    sizes = {name: size for name, size in (("cp", cp), ("tp", tp)) if size is not None}
+    document = _MESH_ALONE if sizes else _NO_FILE
+    if path is not None:
+        document = load_document(path)
     document = replace(document, flags=frozenset(launcher_flags or ()))
     fmt = format_of(document)
     data = _with_launcher_flags(document, fmt, launcher_flags or {})
     data = fmt.with_flags(data, fsdp, classes, min_params)
     if fmt is ACCELERATE and fsdp:
         data = edited(data, _DISTRIBUTED_TYPE, "FSDP")
+    if sizes:
+        data = _with_mesh(fmt, data, sizes, world_size)
     mixed_precision = "no" if precision == "fp32" else precision
     if fmt is ACCELERATE and mixed_precision:
         data = edited(data, ("mixed_precision",), mixed_precision)
@@ -68,21 +84,24 @@ def read_config(
     if mixed_precision:  # Trainer's file has no key for the precision.
         settings = replace(settings, precision=mixed_precision)
 
-    mesh, obstacles = mesh_of(settings), {}
-    for dimension in ("cp", "tp"):
-        if mesh.sizes[dimension] > 1 and (reason := obstacle(dimension)):
-            mesh, obstacles[dimension] = mesh.without(dimension), reason
+    mesh, obstacles = _usable_mesh(settings, obstacle, is_dry_run=False)
+    dry_run_mesh, dry_run_obstacles = _usable_mesh(settings, obstacle, is_dry_run=True)
+    for name in sizes.keys() & dry_run_obstacles.keys():
+        cause = f"--{name} {sizes[name]} cannot be applied, because {dry_run_obstacles[name]}."
+        raise BadInput(cause, "change it, or leave it out.")
     ranks = world_size or mesh.scaled_down().ranks
     read_as = list(notes.effective_settings(fmt, settings))
     if fmt is not ACCELERATE:
         read_as += notes.assumed_fsdp_string()
     flags = {"fsdp": fsdp, "wrap": ",".join(classes), "min-params": min_params}
-    flags["precision"] = precision
+    flags |= {"precision": precision, **sizes}
     if given := [f"--{flag} {value}" for flag, value in flags.items() if value]:
-        read_as.insert(0, f"The config is overridden by {' '.join(given)}.")
-    limits = (*notes.left_out(settings, obstacles), *notes.encoding(document, fmt.library))
+        lead = "The config is overridden by" if path else "An accelerate config is made from"
+        read_as.insert(0, f"{lead} {' '.join(given)}.")
+    of_file = tuple(notes.encoding(document, fmt.library))
     if fmt is not ACCELERATE:
-        limits += tuple(notes.missing_version(data, settings))
+        of_file += tuple(notes.missing_version(data, settings))
+    limits = (*notes.left_out(settings, obstacles), *of_file)
     scaling = notes.scaling(settings, mesh, ranks)
     return LaunchConfig(
         path=document.path,
@@ -90,13 +109,53 @@ def read_config(
         data=data,
         settings=settings,
         mesh=mesh,
+        dry_run_mesh=dry_run_mesh,
         world_size=ranks,
         notes=(*read_as, *scaling, *limits, *notes.needing_gpus(settings)),
-        full_size_notes=(*read_as, *limits),
+        full_size_notes=(*read_as, *notes.left_out(settings, dry_run_obstacles), *of_file),
         file_notes=limits,
         findings=tuple(findings),
         classes_at=None if classes else _classes_at(document),
     )
+
+
+def _usable_mesh(
+    settings: Settings, obstacle: Obstacle, is_dry_run: bool
+) -> tuple[Mesh, dict[str, str]]:
+    """The mesh without the dimensions that must be left out, and the reason for each of those."""
+    mesh, obstacles = mesh_of(settings), {}
+    for dimension in ("cp", "tp"):
+        size = mesh.sizes[dimension]
+        if size > 1 and (reason := obstacle(dimension, size, is_dry_run)):
+            mesh, obstacles[dimension] = mesh.without(dimension), reason
+    return mesh, obstacles
+
+
+def _with_mesh(fmt: ConfigFormat, data: Data, sizes: Mapping[str, int], ranks: int | None) -> Data:
+    """The data with these sizes of "cp" and "tp". FSDP shards over the ranks that are left."""
+    for name, size in sizes.items():
+        require_count(f"ranks for --{name}", size)
+    flags = " ".join(f"--{name} {size}" for name, size in sizes.items())
+    settings = fmt.attempt(data)
+    if not isinstance(settings, Settings):
+        return data  # It is rejected later, with the line.
+    if fmt is not ACCELERATE or settings.version != 2:
+        fix = "give an accelerate YAML and --fsdp 2, or neither --config nor --fsdp."
+        raise BadInput(f"{flags} needs FSDP2 under accelerate.", fix)
+    mesh = {**mesh_of(settings).sizes, **sizes}
+    model_ranks = mesh["cp"] * mesh["tp"]
+    ranks = ranks or settings.ranks or 2 * model_ranks * mesh["dp_replicate"]
+    if ranks % model_ranks or ranks == mesh["tp"] > 1:
+        raise BadInput(
+            f"{flags} does not divide {counted(ranks, 'rank')} into groups for FSDP to shard over.",
+            f"give -n a multiple of {model_ranks}, such as {2 * model_ranks}.",
+        )
+    shape = MeshShape(mesh["dp_replicate"], mesh["dp_shard"]).on(ranks // model_ranks)
+    chosen = Mesh(shape, mesh["cp"], mesh["tp"]).sizes
+    for name, size in chosen.items():
+        data = edited(data, ("parallelism_config", f"parallelism_config_{name}_size"), size)
+    machines = settings.machines if ranks % settings.machines == 0 else 1
+    return {**data, "num_processes": ranks, "num_machines": machines}
 
 
 def _with_launcher_flags(

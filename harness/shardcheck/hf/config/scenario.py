@@ -16,16 +16,17 @@ from shardcheck.hf.config.reading import read_config
 from shardcheck.hf.config.settings import SIZE_WRAP, TRANSFORMER_WRAP
 from shardcheck.hf.policy import Policy
 from shardcheck.hf.scenarios import model_scenario
+from shardcheck.integrations.accelerate import why_no_tensor_parallel
 from shardcheck.parallel import wrapping
-from shardcheck.scenario import Origin, Scenario
+from shardcheck.scenario import Origin, Scenario, is_resizable
 
 _NO_FILES = "Not exercised: loading pretrained weights, and saving a checkpoint (state_dict_type)."
-_NO_TENSOR_PARALLEL = "Not exercised at full size: tensor parallelism, which needs weights to load."
+_NO_TENSOR_PARALLEL = "Tensor parallelism is left out, as a baseline of version 1 has it."
 
 
 def configured_scenario(
     model: str,
-    config_path: str | Path,
+    config_path: str | Path | None,
     *,
     task: str | None = None,
     fsdp: int | None = None,
@@ -35,16 +36,23 @@ def configured_scenario(
     lora: bool = False,
     trust_remote_code: bool = False,
     world_size: int | None = None,
-    **config_overrides: Any,
+    tp: int | None = None,
+    cp: int | None = None,
+    **model_options: Any,
 ) -> Scenario:
     """`model_scenario`, sharded and trained by accelerate or Trainer as the file sets them up.
 
-    `fsdp`, `wrap`, `min_params`, `precision` and `world_size` override the file.
+    `fsdp`, `wrap`, `min_params`, `precision`, `world_size`, `tp` and `cp` override the file. With
+    `tp` or `cp` there need be none. Other keywords are those of `model_scenario`.
     """
+    if config_path is None and tp is None and cp is None:
+        raise BadInput("There is no config.", "give its path, or call `model_scenario`.")
+    # The library makes its own master weights, so only fp32 changes what is loaded.
+    model_options["precision"] = precision if precision == "fp32" else None
     # The file is read first, since its errors are quick to find.
     scenario = functools.cache(
         lambda: model_scenario(
-            model, task=task, lora=lora, trust_remote_code=trust_remote_code, **config_overrides
+            model, task=task, lora=lora, trust_remote_code=trust_remote_code, **model_options
         )
     )
     config = read_config(
@@ -54,7 +62,9 @@ def configured_scenario(
         min_params=min_params,
         precision=precision,
         world_size=world_size,
-        obstacle=lambda dimension: model_parallel.obstacle(scenario(), dimension),
+        tp=tp,
+        cp=cp,
+        obstacle=lambda *asked: model_parallel.obstacle(scenario(), *asked),
     )
     return _configured(scenario(), config)
 
@@ -94,12 +104,9 @@ def _launched(scenario: Scenario, config: LaunchConfig, paths: wrapping.Paths | 
         units = None if paths is None else wrapping.modules_at(paths, model)
         return set_up(scenario, config, model, units)
 
-    def full_size(seq_len: int | None, batch_size: int | None) -> Scenario:
-        mesh, notes = config.mesh, config.full_size_notes
-        if mesh.tp > 1:
-            mesh, notes = mesh.without("tp"), (*notes, _NO_TENSOR_PARALLEL)
-        own_ranks = replace(config, mesh=mesh, world_size=mesh.ranks, notes=notes)
-        return _launched(_full(scenario, seq_len, batch_size), own_ranks, None)
+    def full_size(seq_len: int | None, batch_size: int | None, plain: bool = False) -> Scenario:
+        own_ranks = _without_tensor_parallel(config) if plain else _for_dry_run(config)
+        return _launched(_full(scenario, seq_len, batch_size, plain), own_ranks, None)
 
     origin = scenario.origin or Origin(full_size)
     return replace(
@@ -119,6 +126,23 @@ def _launched(scenario: Scenario, config: LaunchConfig, paths: wrapping.Paths | 
             gpu_ids=config.gpu_ids,
         ),
     )
+
+
+def _for_dry_run(config: LaunchConfig) -> LaunchConfig:
+    config = config.for_dry_run()
+    if config.mesh.tp == 1:
+        return config
+    notes = ["The model's tp_plan is applied with torch's tensor parallelism. Experts stay whole."]
+    if reason := why_no_tensor_parallel():
+        notes.append(f"To train so, use other versions or transformers' own mesh: {reason}.")
+    return replace(config, notes=(*config.notes, *notes))
+
+
+def _without_tensor_parallel(config: LaunchConfig) -> LaunchConfig:
+    mesh, notes = config.dry_run_mesh.without("tp"), config.full_size_notes
+    if mesh != config.dry_run_mesh:
+        notes += (_NO_TENSOR_PARALLEL,)
+    return replace(config, mesh=mesh, world_size=mesh.ranks, notes=notes)
 
 
 def _require_classes(scenario: Scenario, config: LaunchConfig) -> None:
@@ -158,8 +182,12 @@ def _units_by_size(scenario: Scenario, config: LaunchConfig) -> wrapping.Paths |
     )
 
 
-def _full(scenario: Scenario, seq_len: int | None = None, size: int | None = None) -> Scenario:
+def _full(
+    scenario: Scenario, seq_len: int | None = None, size: int | None = None, plain: bool = False
+) -> Scenario:
     """The full-size counterpart of a tiny scenario. Any other scenario is its own."""
+    if scenario.origin and is_resizable(scenario.model):
+        return scenario.origin.full_size(seq_len, size, plain)
     return scenario.origin.full_size(seq_len, size) if scenario.origin else scenario
 
 

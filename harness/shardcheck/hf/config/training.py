@@ -18,12 +18,13 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from shardcheck.hf.config.launch_config import LaunchConfig
 from shardcheck.hf.config.model_parallel import own_part, with_tensor_parallel
+from shardcheck.hf.config.tensor_plan import split_by_plan
 from shardcheck.hf.config.trainer import as_loaded, usual_fsdp
 from shardcheck.integrations.accelerate import enable_accelerate_on_cpu
 from shardcheck.launch.device import device
 from shardcheck.parallel import wrapping
 from shardcheck.parallel.fsdp_on_cpu import set_ranks_per_node
-from shardcheck.patching import patch, returning
+from shardcheck.patching import override, patch, returning
 from shardcheck.scenario import Loop, Scenario
 
 Prepared = tuple[nn.Module, Any, dict[str, Any]]
@@ -48,7 +49,14 @@ def set_up_accelerate(
     accelerator = Accelerator()
     extras = {"accelerator": accelerator}
     make_optimizer = scenario.optimizer or _adamw
-    if config.mesh.on(dist.get_world_size()).tp > 1:
+    has_tp = config.mesh_on(dist.get_world_size()).tp > 1
+    if has_tp and config.is_for_dry_run:
+        split_by_plan(model, accelerator.torch_device_mesh["tp"])
+        # That way of loading takes each tensor of rank 0 for the whole one.
+        accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = False
+        # It would only wrap the other parameters as replicated DTensors, which takes no memory.
+        override(Accelerator, "_prepare_tp", lambda _accelerator, *objects: objects)
+    elif has_tp:
         paths = wrapping.paths_where(model, (units or ()).__contains__)
         model = with_tensor_parallel(model, accelerator.torch_device_mesh)
         units = units and wrapping.modules_at(paths, model)

@@ -5,6 +5,7 @@ number of tensors: for a 7B model, longer than all the rest of a dry run. Where 
 sharded alike, so is the result, and `on_local_shards` applies the operator to the shards.
 """
 
+import inspect
 import math
 import re
 from typing import Any
@@ -12,12 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d
 from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
-from shardcheck.patching import override
+from shardcheck.launch.groups import join_default_group
+from shardcheck.patching import Function, override, patch
 from shardcheck.plan.fake.shapes import OpCall, op_tensors
 
 _ELEMENTWISE = re.compile(r"_foreach_(add|addcdiv|addcmul|div|lerp|maximum|mul|neg|sqrt|sub)_?")
@@ -25,8 +28,17 @@ _ELEMENTWISE = re.compile(r"_foreach_(add|addcdiv|addcmul|div|lerp|maximum|mul|n
 
 def join_fake_group(world_size: int) -> None:
     """Makes this process rank 0, which holds the largest shards."""
-    dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    patch(distributed_c10d, "_new_process_group_helper", _as_fake)
+    join_default_group("fake", FakeStore(), rank=0, world_size=world_size)
     override(_fsdp_param, "_chunk_with_empty", _first_chunk)
+
+
+def _as_fake(make_group: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A group of any other backend would wait for the other ranks to join it."""
+    given = inspect.signature(make_group).bind(*args, **kwargs).arguments
+    return make_group(**given | {"backend": dist.Backend("fake"), "backend_options": None})
 
 
 def _first_chunk(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:

@@ -5,7 +5,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -45,6 +45,9 @@ class Block:
     """The storage was freed or regrown in place, as FSDP does with unsharded parameters."""
     sources: tuple["Block", ...] = ()
     """The blocks that were concatenated, cast or padded to make this one."""
+    cast_of: "Block | None" = None
+    on_gpu: bool = False
+    """A script has put it on the GPU, or computed it there. See `plan/script/devices.py`."""
 
 
 class Storages:
@@ -56,6 +59,8 @@ class Storages:
     def __init__(self, on_change: Callable[[Block, int], None]) -> None:
         self.real_bytes = 0
         """The memory that this process really spends on the storages."""
+        self.allocates_on_gpu = False
+        """Sets `Block.on_gpu` of each new storage."""
         self._on_change = on_change
         self._live: dict[int, Block] = {}
         """By the address of the storage's C++ object, `_cdata`."""
@@ -86,13 +91,22 @@ class Storages:
         self._add(storage, Block(nbytes, Values.UNKNOWN, shape, mapped))
         return storage
 
+    def move_to_gpu(self, tensor: Tensor) -> None:
+        """Counts the tensor's storage as released, and as allocated anew on the GPU."""
+        old = self.block(tensor)
+        new = replace(old, foreign=False, on_gpu=True)
+        self._live[tensor.untyped_storage()._cdata] = new
+        self._set_size(old, 0)
+        self._count(new, new.size)
+
     def _add(self, storage: UntypedStorage, block: Block) -> Block:
         key = storage._cdata
 
         def release(_: object) -> None:
-            del self._live[key], self._finalizers[key]
-            self._set_size(block, 0)
+            del self._finalizers[key]
+            self._set_size(self._live.pop(key), 0)
 
+        block.on_gpu = self.allocates_on_gpu and not block.foreign
         self._live[key] = block
         self._finalizers[key] = weakref.ref(storage, release)
         self._count(block, block.size)

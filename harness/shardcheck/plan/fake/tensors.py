@@ -47,7 +47,7 @@ class FakeTensors(TorchDispatchMode):
 
     `on_collective` gets each collective's name and unsharded tensors. `on_assumption` is told what
     the run relies on: "choice" when indices are made up, "number" when a made-up scalar is read,
-    and "computed" when real values select something.
+    and "computed" when real values select something. `real_bytes` is as for `computing_up_to`.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class FakeTensors(TorchDispatchMode):
         storages: Storages,
         on_collective: Callable[[str, list[Tensor]], None],
         on_assumption: Callable[[str], None],
+        real_bytes: int = 0,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._storages, self._on_collective, self._on_assumption = (
@@ -62,7 +63,7 @@ class FakeTensors(TorchDispatchMode):
             on_collective,
             on_assumption,
         )
-        self._float_limit = _FLOAT_LIMIT
+        self._float_limit = max(real_bytes, _FLOAT_LIMIT)
         for name in ("tolist", "numpy"):
             self._guard_export(name)
 
@@ -129,8 +130,13 @@ class FakeTensors(TorchDispatchMode):
                 self._storages.adopt(tensor, values)
         else:
             result = self._skip(call, written)
+        if not written and any(block.on_gpu for block in blocks):
+            for tensor in op_tensors(result):
+                self._storages.block(tensor).on_gpu = True
         if func in _COPIES:
-            self._storages.block(result).sources = tuple(blocks)
+            block = self._storages.block(result)
+            block.sources = tuple(blocks)
+            block.cast_of = blocks[0] if func is aten._to_copy.default and blocks else None
         elif func.__name__.startswith("chunk_cat"):  # FSDP2 packs gradients into its last argument.
             blocks[-1].sources = tuple(blocks[:-1])
         return result

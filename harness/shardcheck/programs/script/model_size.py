@@ -19,6 +19,7 @@ from shardcheck.shrink.shrinker import Shrinker
 from shardcheck.shrink.wrap_policies import wrap_as_at_full_size
 
 _WITHOUT_SHRINK = "add --shrink, or give the script a smaller model."
+_AT_FULL_SIZE = "`shardcheck plan` and `memory` take the script as it is, at its full size."
 
 
 def limit_model_size(command: ScriptCommand, rank: Rank, note: Callable[[str], None]) -> ExitStack:
@@ -33,7 +34,12 @@ def limit_model_size(command: ScriptCommand, rank: Rank, note: Callable[[str], N
         register_optimizer_step_pre_hook(lambda *_: note_once())
         context.callback(note_once)
 
-    limit = SizeLimit(rank, lambda: shrinker.advice() if shrinker else _WITHOUT_SHRINK)
+    def advice() -> str:
+        if shrinker:
+            return shrinker.advice()
+        return f"{_WITHOUT_SHRINK} {_AT_FULL_SIZE}"
+
+    limit = SizeLimit(rank, advice)
     guard_new_models(limit)
 
     def patch_transformers(_module: object) -> None:
