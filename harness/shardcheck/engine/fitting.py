@@ -15,7 +15,7 @@ import torch
 
 from shardcheck.data.finding import Finding
 from shardcheck.data.fit import Choice, Fit, Option
-from shardcheck.data.memory import SHARDED_PARTS, Part, Remedy
+from shardcheck.data.memory import SHARDED_PARTS, Remedy
 from shardcheck.data.quantities import counted, format_bytes
 from shardcheck.engine.experiments import check_scenario
 from shardcheck.engine.targets import ModelTarget
@@ -42,9 +42,9 @@ from shardcheck.scenario import Scenario
 _CHECK = "fit"
 _TIGHT = 0.9
 """Above this share of the limit, the report warns of what the prediction does not count."""
-_FACTORS = tuple(1 << power for power in range(1, 9))
-"""By which a remedy may multiply the ranks, or divide the tokens."""
 _SHORTEST = 128
+"""The fewest tokens to which a remedy cuts a sequence."""
+_BF16 = "compute in bf16 (--precision bf16)"
 _IN_THE_FILE = ("config", "fsdp", "wrap", "min_params", "tp", "cp")
 
 
@@ -128,7 +128,7 @@ def fit_report(
             break
     fit = Fit(limit, sum(len(each.choices) for each in searches), _merged(searches))
     if fit.chosen:
-        return _with_answer(trials, fit, fit.chosen)
+        return _with_answer(trials, fit, fit.chosen, searches)
     if any(each.outcome == "fails" for each in fit.options) or not fit.options:
         return _with_nothing_that_passes(trials, fit, searches[0])
     return _with_nothing_that_fits(trials, fit, searches)
@@ -171,7 +171,7 @@ def _report_on(trials: _Trials, choice: Choice, fit: Fit) -> Report:
     return replace(report, title=trials.model.name, plan=plan, memory=memory, fit=fit)
 
 
-def _with_answer(trials: _Trials, fit: Fit, chosen: Option) -> Report:
+def _with_answer(trials: _Trials, fit: Fit, chosen: Option, searches: list[Search]) -> Report:
     question, choice = trials.question, chosen.choice
     layout, check = trials.runs[choice].layout, trials.checks[choice]
     assert layout is not None
@@ -185,12 +185,28 @@ def _with_answer(trials: _Trials, fit: Fit, chosen: Option) -> Report:
     )
     report = _report_on(trials, choice, fit)
     left_out = [note for note in check.notes if note.startswith("Not exercised")]
+    advice = (*_reasons(chosen, searches), *_advice(report, chosen, question))
     return replace(
         report,
         checks={**report.checks, **check.checks, _CHECK: "pass"},
         findings=tuple(dict.fromkeys((*report.findings, *check.findings))),
-        notes=tuple(dict.fromkeys((*_advice(report, chosen, question), *report.notes, *left_out))),
+        notes=tuple(dict.fromkeys((*advice, *report.notes, *left_out))),
     )
+
+
+def _reasons(chosen: Option, searches: list[Search]) -> Iterator[str]:
+    """For a choice that is a last resort."""
+    choice, search = chosen.choice, searches[0]
+    if choice.version != search.choices[0].version:
+        reason = next(iter(search.broken.values())).rstrip(".")
+        yield f"It is FSDP1, because accelerate's FSDP2 does not work for this model: {reason}."
+    if choice.offload:
+        search = next(each for each in searches if each.chosen is chosen)
+        on_gpu = replace(choice, offload=False, reshard=True, replicas=1)
+        if factor := search.least_divisor(
+            replace(on_gpu, shards=search.cluster.fsdp_ranks), SHARDED_PARTS
+        ):
+            yield f"About {search.cluster.ranks * factor} ranks would need no offloading."
 
 
 def _advice(report: Report, chosen: Option, question: Question) -> Iterator[str]:
@@ -250,7 +266,7 @@ def _with_nothing_that_fits(trials: _Trials, fit: Fit, searches: list[Search]) -
     remedies = tuple(_remedies(trials.question, search, leanest.choice))
     memory = replace(report.memory, remedies=remedies)
     report = replace(report, memory=memory, fit=replace(fit, options=(*cheaper, exact)))
-    fixes = [f"{each.change} ({each.outcome})" for each in remedies if each.fits]
+    fixes = [f"{each.change}, for {each.outcome}" for each in remedies if each.fits]
     fixes.append(f"allow {format_bytes(peak)} on each GPU")
     message = (
         f"None of {counted(fit.considered, 'set-up')} fits in {format_bytes(limit)}\n"
@@ -261,7 +277,11 @@ def _with_nothing_that_fits(trials: _Trials, fit: Fit, searches: list[Search]) -
 
 
 def _remedies(question: Question, search: Search, leanest: Choice) -> Iterator[Remedy]:
-    """Simulates the leanest set-up with each change that `fit` does not make unasked."""
+    """Simulates the leanest set-up with each change that `fit` does not make unasked.
+
+    If none is enough alone, it adds each of the others to bf16.
+    """
+    any_fits, in_bf16 = False, None
     for name, text, changed in _other_questions(question, search, leanest):
         choice = replace(leanest, replicas=1, shards=changed.cluster.fsdp_ranks)
         trials = _Trials(changed)
@@ -271,7 +291,12 @@ def _remedies(question: Question, search: Search, leanest: Choice) -> Iterator[R
             continue
         if memory:
             peak = memory.needed_bytes
+            any_fits |= peak <= search.limit
+            in_bf16 = trials if name == "bf16" else in_bf16
             yield Remedy(name, text, peak, memory.running.total, peak <= search.limit)
+    if in_bf16 and not any_fits:
+        for each in _remedies(in_bf16.question, replace(search, trials=in_bf16), leanest):
+            yield replace(each, name=f"bf16 + {each.name}", change=f"{_BF16} + {each.change}")
 
 
 def _other_questions(
@@ -279,25 +304,18 @@ def _other_questions(
 ) -> Iterator[tuple[str, str, Question]]:
     target, workload, cluster = question.target, question.workload, question.cluster
 
-    def factor_for(*parts: Part) -> int | None:
-        """The least by which these parts must shrink, with 5% to spare."""
-        for factor in _FACTORS:
-            peak = search.estimate(leanest, dict.fromkeys(parts, 1 / factor))
-            if peak and peak <= 0.95 * search.limit:
-                return factor
-        return None
-
     layout = search.trials.simulate(leanest).layout
     assert layout is not None
     if any(layout.computes_in_fp32(unit) for unit in layout.units):
         changed = replace(question, target=replace(target, precision="bf16"))
-        yield "bf16", "compute in bf16, with --precision bf16", changed
-    if (factor := factor_for(*SHARDED_PARTS)) and cluster.ranks * factor <= MAX_FAKE_RANKS:
+        yield "bf16", _BF16, changed
+    factor = search.least_divisor(leanest, SHARDED_PARTS)
+    if factor and cluster.ranks * factor <= MAX_FAKE_RANKS:
         ranks = cluster.ranks * factor
         options = replace(question.options, world_size=ranks)
         changed = replace(question, cluster=replace(cluster, ranks=ranks), options=options)
         yield "more-ranks", f"use {ranks} ranks", changed
-    if (factor := factor_for("activations", "logits")) is None:
+    if (factor := search.least_divisor(leanest, ("activations", "logits"))) is None:
         return
     size, length = workload.batch_size or 1, workload.seq_len or 0
     smaller = replace(workload, batch_size=max(1, size // factor))
@@ -309,4 +327,4 @@ def _other_questions(
         yield "smaller-batch", text, replace(question, workload=smaller)
     if length and leanest.version == 2 and cluster.fsdp_ranks % (cp := cluster.cp * factor) == 0:
         changed = replace(question, target=replace(target, cp=cp), cluster=replace(cluster, cp=cp))
-        yield "context-parallel", f"split each sequence over {cp} ranks, with --cp {cp}", changed
+        yield "context-parallel", f"split each sequence over {cp} ranks (--cp {cp})", changed

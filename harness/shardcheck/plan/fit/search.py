@@ -72,6 +72,14 @@ class Search:
         base = self._simulated(base_of(choice))
         return peak_of(choice, base, self.cluster.tp, scales) if base else None
 
+    def least_divisor(self, choice: Choice, parts: Iterable[Part]) -> int | None:
+        """The power of two by which these parts must shrink for the choice to fit."""
+        for divisor in (1 << power for power in range(1, 9)):
+            peak = self.estimate(choice, dict.fromkeys(parts, 1 / divisor))
+            if peak and peak * _DOUBT <= self.limit:
+                return divisor
+        return None
+
     def _runners_up(self) -> list[Option]:
         """One that costs more is of interest only if it leaves more room."""
         if (chosen := self.chosen) is None:

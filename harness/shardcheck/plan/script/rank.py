@@ -24,7 +24,7 @@ from shardcheck.launch.protocol import announce
 from shardcheck.launch.rank import Rank
 from shardcheck.launch.watchdog import run_ranks
 from shardcheck.parallel.fsdp import is_fsdp_module
-from shardcheck.patching import Function, patch, returning
+from shardcheck.patching import Function, patch
 from shardcheck.patching.versions import moved_api
 from shardcheck.plan.fake.distributed import join_fake_group
 from shardcheck.plan.fsdp_overrides import around_wrapping
@@ -126,15 +126,18 @@ class _ScriptRank(FakeRank):
         place = DeviceMap(torch.device("cpu"))
         group = DefaultGroup(on_join=lambda: None, on_nccl=place.use)
         group.hide_until_joined()
-        paths = (
-            lambda path: overlay.view.find(path).source,
-            overlay.for_editing,
-            overlay.for_saving,
-        )
-        reading, editing, saving = map(_on_paths, paths)
-        go_on = returning("go on")
         in_script.apply(
-            ScriptRank(False, False, reading, editing, saving, group.joining, note, go_on)
+            ScriptRank(
+                has_gpu=False,
+                has_nccl=False,
+                for_reading=_on_paths(lambda path: overlay.view.find(path).source),
+                for_editing=_on_paths(overlay.for_editing),
+                for_saving=_on_paths(overlay.for_saving),
+                joining_group=group.joining,
+                note=note,
+                after_step=lambda: "go on",
+                save=lambda write, *_: write(),
+            )
         )
         imitate_gpu(place)
         self._devices = Devices(self._accountant.storages, place)
@@ -155,8 +158,9 @@ class _ScriptRank(FakeRank):
                 real(thread)
 
         def crash_thread(real: Function, raised: threading.ExceptHookArgs) -> None:
-            if raised.thread is self._rank.thread and raised.exc_value:
-                self._crash(raised.exc_value)
+            error = raised.exc_value
+            if raised.thread is self._rank.thread and isinstance(error, Exception):
+                self._crash(error)
             real(raised)
 
         def make_optimizer(real: Function, /, *args: Any, **kwargs: Any) -> None:
