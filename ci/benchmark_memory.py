@@ -1,19 +1,21 @@
-"""Times `shardcheck memory` against torch's FSDPMemTracker, and tries 70B on 512 ranks.
+"""Times `shardcheck memory` against torch's FSDPMemTracker, 70B on 512 ranks, and `fit`.
 
-    ci/venv python ci/benchmark_memory.py [--accuracy]
+    ci/venv python ci/benchmark_memory.py [--accuracy | --fit]
 
-Each timing is a fresh process, imports included, of two steps of a 7B Llama on 8 ranks.
+Each timing is a fresh process, imports included. With --fit, only `fit` is timed.
 Exits 1 if a target is missed. With --accuracy, it prints the table of docs/memory.md instead.
 """
 
 import argparse
 import contextlib
 import json
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ import psutil
 
 RANKS, TOKENS, REPEATS = 8, 4096, 3
 MOST_REAL_BYTES = 3e9
+MOST_SECONDS_TO_FIT = 120
+ROOT = Path(__file__).parent.parent
 LLAMA_70B = {
     "model_type": "llama",
     "hidden_size": 8192,
@@ -34,15 +38,21 @@ LLAMA_70B = {
 
 class Run(NamedTuple):
     seconds: float
+    cpu_seconds: float
     real_bytes: int
     """Resident in all its processes at once; pages that they share are counted in each."""
     stdout: str
     stderr: str
 
 
+def cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def run(*arguments: object) -> Run:
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        start, peak = time.perf_counter(), 0
+        start, cpu_before, peak = time.perf_counter(), cpu_seconds_of_children(), 0
         process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=stdout, stderr=stderr)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -53,7 +63,9 @@ def run(*arguments: object) -> Run:
         stdout.seek(0), stderr.seek(0)
         if process.returncode:
             raise subprocess.SubprocessError(stdout.read() + stderr.read())
-        return Run(seconds, peak, stdout.read(), stderr.read())
+        return Run(
+            seconds, cpu_seconds_of_children() - cpu_before, peak, stdout.read(), stderr.read()
+        )
 
 
 def predict(folder: Path, *flags: object) -> tuple[Run, int]:
@@ -115,30 +127,71 @@ def takes_70b_in_little_memory(folder: Path) -> bool:
     return result.real_bytes < MOST_REAL_BYTES and any("step 2" in stage for stage in stages)
 
 
-def print_accuracy() -> None:
-    sys.path.insert(0, str(Path(__file__).parent.parent))
-    from fixtures.memory_setups import SETUPS, compare
+def fits_quickly(folder: Path) -> bool:
+    """The file that `fit` writes must also pass `memory --config` and `verify --config`."""
+    (folder / "config.json").write_text(json.dumps({**LLAMA_70B, "torch_dtype": "bfloat16"}))
+    questions = {
+        "Qwen2.5-7B, 16,384 tokens, 8 ranks": (
+            ROOT / "fixtures/forum/qwen2.5-7b",
+            16384,
+            8,
+            "fp32",
+        ),
+        "Llama 70B, 8,192 tokens, 64 ranks": (folder, 8192, 64, "bf16"),
+    }
+    config, report, is_met = folder / "fit.yaml", folder / "fit.json", True
+    for name, (model, tokens, ranks, precision) in questions.items():
+        job = ("--model", model, "--seq-len", tokens, "--limit", "80GiB")
+        flags = ("-n", ranks, "--precision", precision, "--out", config, "--json", report)
+        result = run("-m", "shardcheck", "fit", *job, *flags)
+        chosen = json.loads(report.read_text())["fit"]["chosen"]
+        run("-m", "shardcheck", "memory", *job, "--config", config, "--json", report)
+        run("-m", "shardcheck", "verify", "--model", model, "--config", config)
+        is_confirmed = (
+            json.loads(report.read_text())["memory"]["peak_bytes"] == chosen["peak_bytes"]
+        )
+        print(f"fit, {name}, {precision}: {chosen['peak_bytes'] / 2**30:.1f} GiB")
+        print(f"  {result.seconds:.1f} s, {result.cpu_seconds:.1f} CPU-seconds", end=", ")
+        print(f"{result.real_bytes / 1e9:.2f} GB; confirmed by memory and verify: {is_confirmed}")
+        is_met &= is_confirmed and result.seconds < MOST_SECONDS_TO_FIT
+        is_met &= result.real_bytes < MOST_REAL_BYTES
+    return is_met
+
+
+def print_accuracy(folder: Path) -> None:
+    sys.path.insert(0, str(ROOT))
+    from fixtures import memory_setups as setups
+
+    def show(name: str, predicted: int, measured: int) -> None:
+        print(f"| {name} | {predicted:,} | {measured:,} | {predicted / measured - 1:+.2%} |")
 
     print("| Set-up | Predicted, bytes | Measured, bytes | Error |\n| --- | ---: | ---: | ---: |")
-    for name, setup in SETUPS.items():
-        predicted, measured = compare(setup, on="cpu")
-        print(f"| {name} | {predicted:,} | {measured:,} | {predicted / measured - 1:+.2%} |")
+    for name, setup in setups.SETUPS.items():
+        show(name, *setups.compare(setup, on="cpu"))
+    for name, flags in setups.MODEL_FLAGS.items():
+        if flags.get("weights") != "4bit" or find_spec("bitsandbytes"):
+            show(f"`--model`, {name}", *setups.compare_model(flags, folder))
+    for name in setups.SCRIPTS:
+        show(f"A script, {name}", *setups.compare_script(name))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--accuracy", action="store_true")
+    parser.add_argument("--fit", action="store_true")
     parser.add_argument("--by-hand", action="store_true", help="only run FSDPMemTracker")
     arguments = parser.parse_args()
     if arguments.accuracy:
-        print_accuracy()
+        with tempfile.TemporaryDirectory() as folder:
+            print_accuracy(Path(folder))
     elif arguments.by_hand:
         print(track_by_hand())
     else:
         with tempfile.TemporaryDirectory() as folder:
-            targets = (keeps_up_with_the_tracker, takes_70b_in_little_memory)
+            targets = (keeps_up_with_the_tracker, takes_70b_in_little_memory, fits_quickly)
+            targets = targets[-1:] if arguments.fit else targets
             missed = [target.__name__ for target in targets if not target(Path(folder))]
-        print(f"Missed: {', '.join(missed)}" if missed else "Both targets are met.")
+        print(f"Missed: {', '.join(missed)}" if missed else "All targets are met.")
         return bool(missed)
     return 0
 

@@ -105,29 +105,45 @@ def verify_script(
     that launch more arguments. A script that is missing, has a syntax error or needs more memory
     than there is raises `BadInput`.
     """
-    if isinstance(args, str):
-        raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
+    command = script_target(script, args, module=module, config=config).command
     options = with_defaults(
         world_size, steps, backend, device, timeout, strict, gpu_name, fsdp_optional, compile
     )
-    found = find_script(os.fspath(script), module)
-    config_file = None if config is None else os.fspath(config)
     sizes = dict(shrink_set or {})
-    command = ScriptCommand(found, tuple(map(str, args)), config_file, shrink or bool(sizes), sizes)
+    command = replace(command, shrink=shrink or bool(sizes), shrink_set=sizes)
     extent = Extent(joined, finish, resume_arguments(resume))
     return published(check(jobs.ScriptJob(command, options, extent=extent), gate))
 
 
+def script_target(
+    name: str | os.PathLike[str],
+    args: Sequence[object] = (),
+    *,
+    module: bool = False,
+    config: str | os.PathLike[str] | None = None,
+) -> ScriptTarget:
+    """A script, for `make_plan` and `predict_memory`. The arguments are `verify_script`'s."""
+    if isinstance(args, str):
+        raise BadInput("The script's arguments are one string.", f"pass {args.split()}.")
+    config_file = None if config is None else os.fspath(config)
+    found = find_script(os.fspath(name), module)
+    return ScriptTarget(ScriptCommand(found, tuple(map(str, args)), config_file))
+
+
 def make_plan(
-    scenario: Scenario, *, world_size: int | None = None, timeout: float | None = None
+    scenario: Scenario | ScriptTarget,
+    *,
+    world_size: int | None = None,
+    timeout: float | None = None,
+    fsdp_optional: bool | None = None,
 ) -> Report:
     """The units that FSDP builds at full size, and a step's collectives, in `report.plan`."""
-    options = with_defaults(world_size, timeout=timeout)
-    return published(check(jobs.PlanJob(ScenarioTarget(scenario), options, None)))
+    options = with_defaults(world_size, timeout=timeout, fsdp_optional=fsdp_optional)
+    return published(check(jobs.PlanJob(_target(scenario), options, None)))
 
 
 def predict_memory(
-    scenario: Scenario,
+    scenario: Scenario | ScriptTarget,
     *,
     world_size: int | None = None,
     limit: str | int | None = None,
@@ -140,18 +156,23 @@ def predict_memory(
     load: Load = "auto",
     cpu_kernels: bool = False,
     timeout: float | None = None,
+    fsdp_optional: bool | None = None,
 ) -> Report:
     """One rank's GPU memory at full size, in `report.memory`. It needs no GPU.
 
     Above `limit`, in bytes or as in "80GiB", the report fails and lists the remedies.
     """
-    options = with_defaults(world_size, timeout=timeout)
+    options = with_defaults(world_size, timeout=timeout, fsdp_optional=fsdp_optional)
     workload = Workload(
         seq_len, batch_size, checkpointing, forward_only, eval, unpadded, load, cpu_kernels
     )
     limit_bytes = None if limit is None else parse_size(limit)
-    job = jobs.MemoryJob(ScenarioTarget(scenario), options, workload, limit_bytes)
+    job = jobs.MemoryJob(_target(scenario), options, workload, limit_bytes)
     return published(check(job))
+
+
+def _target(given: Scenario | ScriptTarget) -> ScenarioTarget | ScriptTarget:
+    return given if isinstance(given, ScriptTarget) else ScenarioTarget(given)
 
 
 def find_fit(

@@ -1,11 +1,21 @@
 """The prediction against what real ranks allocate."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
 
-from fixtures.memory_setups import OFFLOADED, SETUPS, compare
+from fixtures.memory_setups import (
+    MODEL_FLAGS,
+    OFFLOADED,
+    SCRIPTS,
+    SETUPS,
+    compare,
+    compare_model,
+    compare_script,
+)
+from fixtures.versions import has
 
 QUICK = ("FSDP2, checkpointing", "FSDP1 per layer")
 
@@ -15,6 +25,25 @@ QUICK = ("FSDP2, checkpointing", "FSDP1 per layer")
 )
 def test_the_peak_is_within_5_percent_of_the_profilers(name):
     predicted, measured = compare(SETUPS[name], on="cpu")
+    assert predicted == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODEL_FLAGS)
+def test_so_is_that_of_a_model_with_flags(name, tmp_path):
+    flags = MODEL_FLAGS[name]
+    if flags.get("weights") == "4bit" and not find_spec("bitsandbytes"):
+        pytest.skip("needs bitsandbytes")
+    if flags.keys() & {"tp", "cp"} and not has("accelerate>=1.10"):
+        pytest.skip("needs accelerate>=1.10")
+    predicted, measured = compare_model(flags, tmp_path)
+    assert predicted == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("set_up", SCRIPTS)
+def test_so_is_that_of_a_script(set_up):
+    predicted, measured = compare_script(set_up)
     assert predicted == pytest.approx(measured, rel=0.05)
 
 

@@ -113,6 +113,7 @@ def run(
 @click.command(cls=AnyTargetCommand)
 @any_target_flags
 @size_flags
+@fsdp_optional_flag
 @run_flags
 @output_flags
 def plan(
@@ -148,6 +149,7 @@ _unpadded_flag = click.option(
     "By default device, meta with --config, and for a script what it does.",
 )
 @click.option("--limit", metavar="SIZE", help="Fail above this, as in 80GiB, and try remedies.")
+@fsdp_optional_flag
 @run_flags
 @output_flags
 def memory(

@@ -205,7 +205,7 @@ run_flags = flag_group(
     click.option("--gpu-name", metavar="NAME", help="What the GPU is called where there is none."),
 )
 
-# Only the commands that train have these. Their values reach them through `run_flags`.
+# Not every command has these. Their values reach them through `run_flags`.
 fsdp_optional_flag = click.option(
     "--fsdp-optional", is_flag=True, help="Accept DDP or hand-written parallelism without FSDP."
 )

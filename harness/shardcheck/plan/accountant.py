@@ -5,7 +5,6 @@ it was allocated. So `AllocationLog` keeps every event, and the timeline is comp
 """
 
 import bisect
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -177,14 +176,18 @@ class Accountant:
         self.collectives: dict[int, list[tuple[str, int]]] = {}
         """For each step, its collectives' names and unsharded bytes."""
         self.optimizer_steps = 0
-        self.largest_input: tuple[int, ...] = ()
-        """The shape of the largest tensor that a model was called with."""
         self.checkpointing = CheckpointDetector()
         self._log = AllocationLog()
         self._inventory = Inventory({})
         self._offloaded: set[str] = set()
         self._gathered: list[Block] = []
         self._logits: list[_Logits] = []
+        self._inputs: list[tuple[bool, int, tuple[int, ...]]] = [(False, 0, ())]
+
+    @property
+    def largest_input(self) -> tuple[int, ...]:
+        """The shape of the largest batch of tokens that a model got, or else of any tensor."""
+        return max(self._inputs)[-1]
 
     def loaded(self, model: nn.Module) -> int:
         """Notes that the model is built. Returns the bytes of its tensors that are not on meta."""
@@ -299,8 +302,9 @@ class Accountant:
         if not self.tracker.step:
             return
         if not self.tracker.depth and module in self._inventory.paths:
-            shapes = (tuple(each.shape) for each in tensors_in((args, kwargs)))
-            self.largest_input = max([self.largest_input, *shapes], key=math.prod)
+            for tensor in tensors_in((args, kwargs)):
+                are_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
+                self._inputs.append((are_tokens, tensor.numel(), tuple(tensor.shape)))
         # The module now holds its unsharded parameters. Any that turn out to be the shards
         # themselves keep the part "parameters", which `memory` assigns first.
         if module in self._inventory.paths:

@@ -63,7 +63,7 @@ def report_of(setup: DryRunSetup, run: DryRun, options: Options, with_memory: bo
         version = next((unit.settings.version for unit in run.layout.units), None)
         report = replace(report, fsdp_version=version, units=report.plan.unit_count)
         report = report.with_parallelism(run.parallelism)
-        findings = _sharding_findings(run.layout, run.ties, setup.world_size)
+        findings = _sharding_findings(run.layout, run.ties, setup.world_size, options.fsdp_optional)
         report = report.with_check("sharded", findings)
     if run.failure is None or report.checks.get("sharded") == "fail":
         return report
@@ -114,7 +114,7 @@ def _crash(failure: DryRunFailure) -> Finding:
 
 
 def _sharding_findings(
-    layout: Layout, ties: Sequence[tuple[str, ...]], world_size: int
+    layout: Layout, ties: Sequence[tuple[str, ...]], world_size: int, fsdp_optional: bool
 ) -> list[Finding]:
     """Runs the judge's rules on a trace that holds only the layout, so `plan` and `verify` agree.
 
@@ -122,7 +122,8 @@ def _sharding_findings(
     """
     broken = [names for names in ties if len(layout.parameters.keys() & names) > 1]
     log = RankLog([Start(layout, {}, {}), *(Untied(names, None, False) for names in broken)])
-    evidence = Evidence(Trace([log] * world_size), Trace([RankLog()]), Expectations(steps=0))
+    expected = Expectations(steps=0, fsdp_optional=fsdp_optional)
+    evidence = Evidence(Trace([log] * world_size), Trace([RankLog()]), expected)
     diagnoses = []
     for cause in _LAYOUT_CAUSES:
         diagnoses += [(cause, diagnosis) for diagnosis in cause.rule(evidence)]

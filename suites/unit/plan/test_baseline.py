@@ -34,6 +34,7 @@ plans = st.builds(
     few,
     st.lists(groups, max_size=3, unique_by=lambda each: each.name).map(in_tree_order),
     collectives=st.none() | st.dictionaries(st.just("all-gather"), st.builds(Traffic, few, few)),
+    checkpointed=st.sampled_from([(), ("layers.*",), ("head", "layers.*")]),
     **dict.fromkeys(NAME_LISTS, st.sampled_from([(), ("a.weight",), ("a.weight", "é.bias")])),
 )
 
@@ -51,7 +52,11 @@ def test_a_plan_is_read_as_it_was_written(path, plan):
 
 
 @settings(deadline=None)
-@given(plans, plans, st.sampled_from(["world_size", "units", "collectives", *NAME_LISTS]))
+@given(
+    plans,
+    plans,
+    st.sampled_from(["world_size", "units", "collectives", "checkpointed", *NAME_LISTS]),
+)
 def test_whatever_changes_the_file_is_a_change_of_plan(old, other, field):
     new = Plan(**vars(old) | {field: getattr(other, field)})
     assert bool(plan_changes(old, new)) == (serialize(Baseline(old)) != serialize(Baseline(new)))
@@ -60,7 +65,7 @@ def test_whatever_changes_the_file_is_a_change_of_plan(old, other, field):
 def test_the_file_is_sorted_versioned_json():
     document = json.loads(TEXT)
     assert json.dumps(document, indent=2, sort_keys=True) + "\n" == TEXT
-    assert document["version"] == 1
+    assert document["version"] == 2
 
 
 @pytest.mark.parametrize(
@@ -86,6 +91,7 @@ UNUSABLE = {
     "nested": ("[" * 100_000, "damaged"),
     "wrong-type": (TEXT.replace('"ranks": 2', '"ranks": true'), "damaged.*'ranks' cannot be true"),
     "unknown-key": (TEXT.replace('"memory"', '"memroy"'), "damaged.*'memroy'"),
+    "no-checkpointed": (TEXT.replace('"checkpointed": null,', ""), "'checkpointed' is missing"),
     "twice": (TEXT.replace('"ranks": 2,', '"ranks": 2, "ranks": 4,'), "damaged.*occurs twice"),
     "no-margin": (TEXT.replace('percent": 5', 'percent": NaN'), "damaged.*percentage"),
     "bad-workload": (TEXT.replace("512", "-1"), "damaged.*tokens"),
@@ -93,7 +99,7 @@ UNUSABLE = {
         TEXT.replace('  "ranks": 2,', '<<<<<<< HEAD\n"ranks": 2,\n=======\n"ranks": 4,\n>>>>>>> b'),
         "merge-conflict marks, from line \\d+",
     ),
-    "newer": ('{"version": 2, "trees": []}', "newer version"),
+    "newer": ('{"version": 3, "trees": []}', "newer version"),
 }
 
 

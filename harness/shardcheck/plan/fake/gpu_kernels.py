@@ -7,11 +7,11 @@ patches cannot be undone in this process.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import optimizer
 
 from shardcheck.fake_cuda.kernels import mask_dropout
-from shardcheck.patching import override, override_kernel
+from shardcheck.patching import Function, override, override_kernel, patch_everywhere, when_imported
 
 _aten = torch.ops.aten
 
@@ -23,12 +23,33 @@ def fuse_attention() -> None:
     """
     for key in ("AutogradCPU", "CPU"):
         override_kernel(_aten.scaled_dot_product_attention, key, _attention)
+    when_imported("torch.nn.attention.flex_attention", _fuse_flex_attention)
+
+
+def _fuse_flex_attention(flex: Any) -> None:
+    """Compiled for a GPU, it saves what any fused kernel saves. The CPU's has no backward."""
+
+    def attend(
+        _real: Function, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+    ) -> Any:
+        is_grouped = query.size(1) != key.size(1)
+        output = nn.functional.scaled_dot_product_attention(
+            query, key, value, enable_gqa=is_grouped
+        )
+        log_sum_exp = output.new_zeros(output.shape[:-1], dtype=torch.float32)
+        if options.get("return_aux"):
+            return output, flex.AuxOutput(log_sum_exp, log_sum_exp)
+        return (output, log_sum_exp) if options.get("return_lse") else output
+
+    patch_everywhere(flex, "flex_attention", attend)
 
 
 def use_gpu_defaults() -> None:
     """As on a GPU, dropout saves a bool mask, and optimizers default to `foreach=True`."""
     mask_dropout()
     override(optimizer, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    # It refuses the CPU, and saves what plain batch norm saves.
+    override(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward)
 
 
 def _attention(

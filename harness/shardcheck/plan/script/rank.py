@@ -24,7 +24,7 @@ from shardcheck.launch.protocol import announce
 from shardcheck.launch.rank import Rank
 from shardcheck.launch.watchdog import run_ranks
 from shardcheck.parallel.fsdp import is_fsdp_module
-from shardcheck.patching import Function, patch
+from shardcheck.patching import Function, patch, patch_everywhere
 from shardcheck.patching.versions import moved_api
 from shardcheck.plan.fake.distributed import join_fake_group
 from shardcheck.plan.fsdp_overrides import around_wrapping
@@ -85,6 +85,12 @@ def _failure_of(ending: Ending | None, timeout: float) -> DryRunFailure:
     return DryRunFailure(error, ending.traceback, ending.location)
 
 
+class _QuietDeviceMap(DeviceMap):
+    def use(self) -> None:
+        """That a dry run has no GPU needs no note."""
+        self.is_used = True
+
+
 class _ScriptRank(FakeRank):
     def __init__(
         self, script: DryScript, setup: DryRunSetup, with_values: bool, rank: Rank
@@ -123,7 +129,7 @@ class _ScriptRank(FakeRank):
         overlay = protect_files(rank.scratch / "files", rank.scratch)
         switch_off_trackers(command.script.folder)
         leave_out_weights(self._accountant.storages, note, rank.end)
-        place = DeviceMap(torch.device("cpu"))
+        place = _QuietDeviceMap(torch.device("cpu"), note)
         group = DefaultGroup(on_join=lambda: None, on_nccl=place.use)
         group.hide_until_joined()
         in_script.apply(
@@ -171,6 +177,12 @@ class _ScriptRank(FakeRank):
             real(*args, **kwargs)
             self._has_gradients = True
 
+        def receive(*_args: Any, **_kwargs: Any) -> NoReturn:
+            cause = "The script waits for an object from another rank, and a dry run has none."
+            fix = "for a pipeline, `shardcheck run --html` has the plan of rank 0's stages."
+            self._rank.end(BadInput(cause, fix))
+
+        patch_everywhere(torch.distributed, "recv_object_list", receive)
         patch(threading.Thread, "_bootstrap_inner", run_thread)
         patch(threading, "excepthook", crash_thread)
         patch(Optimizer, "__init__", make_optimizer)
