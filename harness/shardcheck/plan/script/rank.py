@@ -234,7 +234,7 @@ class _ScriptRank(FakeRank):
 
     def _before_forward(self, module: nn.Module, inputs: object) -> None:
         tracker = self._accountant.tracker
-        if not self._rank.is_this_process or in_backward() or tracker.depth:
+        if not self._rank.is_this_process or in_backward() or (tracker.depth and tracker.step):
             return
         with self._rank.own_code():
             if not self._take_in(module):
@@ -254,6 +254,8 @@ class _ScriptRank(FakeRank):
         models = self._models
         if module in models.inventory.paths and not self._has_new_units:
             return True
+        if all(parameter.is_meta for parameter in module.parameters()):
+            return False  # It has none, or is only called to count its operations.
         is_trained = torch.is_grad_enabled() and _trains(module)
         if not (is_trained or any(map(is_fsdp_module, module.modules()))):
             self._devices.put_on_gpu(module)
@@ -323,7 +325,7 @@ def _described(shape: tuple[int, ...]) -> str:
     largest = f", whose largest input was {size}" if size else ""
     return (
         f"The peak is that of the script's first steps{largest}. "
-        "A longer batch, an evaluation or a save later on can take more."
+        "A longer batch, an evaluation, a save or another model later on can take more."
     )
 
 
