@@ -44,8 +44,8 @@ def model(tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "limit", "precision", "expected"),
     [
-        pytest.param(8, "80GiB", None, "no reshard", marks=slow),
-        (8, "2.7GiB", None, "reshard, checkpoint"),
+        (8, "80GiB", None, "no reshard"),
+        pytest.param(8, "2.35GiB", None, "reshard, checkpoint", marks=slow),
         pytest.param(8, "1.7GiB", None, "reshard, checkpoint, offload", marks=slow),
         pytest.param(32, "80GiB", "bf16", "4 x 8 shards, no reshard", marks=slow),
     ],

@@ -26,7 +26,6 @@ from shardcheck.judge.causes.static import OVER_LIMIT
 from shardcheck.launch.protocol import announce, current_job
 from shardcheck.options import Options, Workload
 from shardcheck.parallel import wrapping
-from shardcheck.patching import returning, temporarily
 from shardcheck.plan.dry_run import dry_run
 from shardcheck.plan.fit import space
 from shardcheck.plan.fit.search import Search
@@ -100,8 +99,11 @@ class _Trials:
     def failure(self, choice: Choice) -> str | None:
         announce(f"{choice.units}, {choice}: verifying it on a tiny model")
         options = replace(self.question.options, world_size=None)
-        with temporarily(current_job, "tell", returning(None)):  # Its steps are of no interest.
+        tell, current_job.tell = current_job.tell, lambda step: None
+        try:
             report = self.checks[choice] = check_scenario(self.scenario(choice), options)
+        finally:
+            current_job.tell = tell
         if report.ok:
             return None
         cause = next((each.cause for each in summary.errors_first(report.findings)), None)
@@ -221,6 +223,11 @@ def _advice(report: Report, chosen: Option, question: Question) -> Iterator[str]
     if chosen.choice.offload:
         host = format_bytes(report.memory.host_bytes * question.cluster.per_node)
         yield f"Offloading needs at least {host} of each node's own memory; see --no-offload."
+    if chosen.choice.checkpointing and chosen.choice.version == 2:
+        yield (
+            "Load the model with use_cache=False. If the script adds dropout, as LoRA's, check it "
+            "with `shardcheck run`: accelerate's checkpointing may recompute with other masks."
+        )
     if question.target.precision is None:
         yield "No mixed precision was asked for. For bf16 with fp32 weights, add --precision bf16."
     yield f"To confirm the file: shardcheck memory --config FILE {_job_flags(question)}"

@@ -52,10 +52,7 @@ def set_up_accelerate(
     has_tp = config.mesh_on(dist.get_world_size()).tp > 1
     if has_tp and config.is_for_dry_run:
         split_by_plan(model, accelerator.torch_device_mesh["tp"])
-        # That way of loading takes each tensor of rank 0 for the whole one.
-        accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = False
-        # It would only wrap the other parameters as replicated DTensors, which takes no memory.
-        override(Accelerator, "_prepare_tp", lambda _accelerator, *objects: objects)
+        accept_split_model(accelerator.state.fsdp_plugin)
     elif has_tp:
         paths = wrapping.paths_where(model, (units or ()).__contains__)
         model = with_tensor_parallel(model, accelerator.torch_device_mesh)
@@ -73,6 +70,14 @@ def set_up_accelerate(
     # FSDP1 may replace the parameters, so the optimizer has to come second.
     model = accelerator.prepare(model)
     return model, accelerator.prepare(make_optimizer(model)), extras
+
+
+def accept_split_model(plugin: Any) -> None:
+    """Makes `Accelerator.prepare` take a model that torch's tensor parallelism has split."""
+    # That way of loading takes each tensor of rank 0 for the whole one.
+    plugin.cpu_ram_efficient_loading = False
+    # It would only wrap the other parameters as replicated DTensors, which takes no memory.
+    override(Accelerator, "_prepare_tp", lambda _accelerator, *objects: objects)
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:
