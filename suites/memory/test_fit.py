@@ -127,6 +127,9 @@ def test_bad_input(cli, line, said):
     assert (done.exit_code, said in done.stderr) == (2, True), done.stderr
 
 
-def test_an_unknown_option_is_refused():
-    with pytest.raises(BadInput, match="no option 'dtype'"):
-        find_fit("llama", world_size=8, limit="80GiB", dtype="bf16")
+@pytest.mark.parametrize(
+    ("option", "said"), [("dtype", "no option 'dtype'"), ("precision", "not a precision")]
+)
+def test_a_bad_option_is_refused(option, said):
+    with pytest.raises(BadInput, match=said):
+        find_fit("llama", world_size=8, limit="80GiB", **{option: "int8"})

@@ -45,6 +45,7 @@ def memory(cli, tmp_path):
         pytest.param("--weights fp32", 4, 8, marks=slow),
         pytest.param("--weights bf16 --precision bf16", 2, 4, marks=slow),
         pytest.param(f"--config {CONFIGS}/fsdp1.yaml --precision bf16", 4, 8, marks=slow),
+        pytest.param("--tp 2 --precision bf16", 4, 8, marks=[slow, has_meshes]),
         pytest.param("--optimizer sgd", 2, 0, marks=slow),
         pytest.param("--optimizer sgd-momentum", 2, 2, marks=slow),
         pytest.param("--optimizer adamw-8bit", 2, 2 + 8 / 256, marks=slow),

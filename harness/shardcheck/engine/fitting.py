@@ -22,6 +22,8 @@ from shardcheck.engine.targets import ModelTarget
 from shardcheck.errors import BadInput
 from shardcheck.hf.config.formats import ACCELERATE
 from shardcheck.hf.config.scenario import with_config
+from shardcheck.hf.policy import require_choices
+from shardcheck.integrations.accelerate import why_no_tensor_parallel
 from shardcheck.judge.causes.static import OVER_LIMIT
 from shardcheck.launch.protocol import announce, current_job
 from shardcheck.options import Options, Workload
@@ -119,6 +121,7 @@ def fit_report(
     may_offload: bool,
 ) -> Report:
     assert options.world_size is not None
+    require_choices(target.fsdp, target.precision, (), None)
     cluster = Cluster.of(options.world_size, gpus_per_node, target.tp or 1, target.cp or 1)
     trials = _Trials(Question(target, workload, cluster, options))
     units, searches = _unit_classes(trials), []
@@ -191,9 +194,16 @@ def _with_answer(trials: _Trials, fit: Fit, chosen: Option, searches: list[Searc
     return replace(
         report,
         checks={**report.checks, **check.checks, _CHECK: "pass"},
-        findings=tuple(dict.fromkeys((*report.findings, *check.findings))),
+        findings=tuple(dict.fromkeys((*report.findings, *check.findings, *_warnings(question)))),
         notes=tuple(dict.fromkeys((*advice, *report.notes, *left_out))),
     )
+
+
+def _warnings(question: Question) -> Iterator[Finding]:
+    if question.cluster.tp > 1 and (reason := why_no_tensor_parallel()):
+        message = f"The installed libraries cannot train with this file\n{reason}."
+        fix = "train with versions of the two that fit, or with the calls of `fully_shard`."
+        yield Finding(_CHECK, "warning", message, fix)
 
 
 def _reasons(chosen: Option, searches: list[Search]) -> Iterator[str]:
@@ -251,7 +261,11 @@ def _with_nothing_that_passes(trials: _Trials, fit: Fit, search: Search) -> Repo
     if failing is None:  # No set-up could even be simulated, and the report says where one stops.
         choice = next((each.choice for each in fit.options if each.failure), None)
         report = _report_on(trials, choice or next(iter(search.broken)), fit)
-        return report.with_skipped(_CHECK)
+        fix = "try other units with --wrap. `shardcheck verify --model` looks for the cause."
+        findings = tuple(
+            replace(each, fix=fix) if each.traceback else each for each in report.findings
+        )
+        return replace(report, findings=findings).with_skipped(_CHECK)
     check, report = trials.checks[failing], _report_on(trials, failing, fit)
     report = replace(report, checks={**report.checks, **check.checks}, findings=check.findings)
     message = "No set-up that fits passes on a tiny model\nThe other findings are the cheapest's."

@@ -51,6 +51,8 @@ def set_up_accelerate(
     make_optimizer = scenario.optimizer or _adamw
     has_tp = config.mesh_on(dist.get_world_size()).tp > 1
     if has_tp and config.is_for_dry_run:
+        if accelerator.mixed_precision != "no":
+            _make_master_weights(model)
         split_by_plan(model, accelerator.torch_device_mesh["tp"])
         accept_split_model(accelerator.state.fsdp_plugin)
     elif has_tp:
@@ -70,6 +72,13 @@ def set_up_accelerate(
     # FSDP1 may replace the parameters, so the optimizer has to come second.
     model = accelerator.prepare(model)
     return model, accelerator.prepare(make_optimizer(model)), extras
+
+
+def _make_master_weights(model: nn.Module) -> None:
+    """accelerate does so by assigning to `.data`, which leaves a DTensor's shard as it is."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
 
 
 def accept_split_model(plugin: Any) -> None:
