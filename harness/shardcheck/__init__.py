@@ -1,6 +1,14 @@
 """Check that FSDP trains your model as plain PyTorch would."""
 
-from shardcheck.api import assert_parity, make_plan, predict_memory, verify, verify_script
+from shardcheck.api import (
+    assert_parity,
+    find_fit,
+    make_plan,
+    predict_memory,
+    script_target,
+    verify,
+    verify_script,
+)
 from shardcheck.data.finding import Finding
 from shardcheck.errors import BadInput
 from shardcheck.launch.device import device
@@ -16,8 +24,10 @@ __all__ = [
     "Scenario",
     "assert_parity",
     "device",
+    "find_fit",
     "make_plan",
     "predict_memory",
+    "script_target",
     "verify",
     "verify_script",
 ]

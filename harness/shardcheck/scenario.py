@@ -63,8 +63,8 @@ def is_resizable(function: object) -> bool:
 class Origin:
     """What is known about a scenario that shardcheck built from a model name or a config."""
 
-    full_size: Callable[[int | None, int | None], Scenario]
-    """(sequence length, batch size) -> the same set-up at the model's real size."""
+    full_size: Callable[..., Scenario]
+    """(sequence length, batch size[, `Options.plain_plan`]) -> the set-up at its real size."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that the launcher would have set in each rank."""
     notes: tuple[str, ...] = ()

@@ -108,7 +108,9 @@ class Check:
             return report
         sent = evidence.fsdp.of_rank(0, StepCollectives)
         calls = sent[-1].calls if sent else None
-        report = replace(report, plan=plan_from(evidence.layout, placement.world_size, calls))
+        recomputed = evidence.fsdp.checkpointing.checkpointed
+        plan = plan_from(evidence.layout, placement.world_size, calls, checkpointed=recomputed)
+        report = replace(report, plan=plan)
         return report.with_parallelism(combined(evidence.fsdp.each(Parallelism)))
 
 

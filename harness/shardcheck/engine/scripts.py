@@ -39,8 +39,8 @@ def check_script(
     asked = options.world_size
     if asked is None and launch.ranks is not None and launch.ranks <= MAX_RANKS:
         asked = launch.ranks
-    config = _read_config(launch, asked)
-    _import_once(command)
+    config = read_launch_config(launch, asked)
+    import_once(command)
     ranks = asked or (config.world_size if config else RANKS * min(launch.nodes, RANKS))
     steps = options.steps or DEFAULT_STEPS
     expected = Expectations(
@@ -76,7 +76,7 @@ def check_script(
     return report
 
 
-def _read_config(launch: Launch, ranks: int | None) -> "LaunchConfig | None":
+def read_launch_config(launch: Launch, ranks: int | None) -> "LaunchConfig | None":
     if launch.config is None and launch.config_values.keys() <= _RANKS_ONLY:
         return None
     # A plain script need not wait for accelerate and transformers.
@@ -92,7 +92,7 @@ def _scaling_note(launch: Launch, ranks: int) -> str:
     return f"The launch line is for {asked}; it is checked on {counted(ranks, 'local rank')}."
 
 
-def _import_once(command: ScriptCommand) -> None:
+def import_once(command: ScriptCommand) -> None:
     """What is imported before the fork need not be imported by every rank of both runs."""
     announce("importing the script's libraries")
     names = []

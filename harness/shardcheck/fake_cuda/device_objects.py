@@ -85,6 +85,11 @@ def show_cuda_devices(place: DeviceMap) -> None:
     when_imported("yaml", _save_as_text)
 
 
+def stands_for_gpu(device: object) -> bool:
+    """Whether this is a CPU device that a program got by asking for a GPU."""
+    return id(device) in _asked_for
+
+
 @functools.cache
 def _on_cpu(asked: torch.device) -> torch.device:
     """The cache keeps each device alive, so that its id stays its own."""

@@ -16,7 +16,7 @@ from fixtures.jobs import call_in_job
 from fixtures.models import Decoder
 from fixtures.sharding import Kit
 from fixtures.versions import FSDP2_IN_ACCELERATE, has
-from shardcheck import BadInput, make_plan, patching, verify, verify_script
+from shardcheck import BadInput, make_plan, patching, script_target, verify, verify_script
 
 SOURCE = Path(shardcheck.__file__).parent
 HELPERS = {"override", "override_everywhere", "override_kernel", "patch", "patch_everywhere"}
@@ -60,7 +60,7 @@ def the_rarer_patches():
     from shardcheck.fake_cuda.devices import wrap_gpu_indices
     from shardcheck.hf import pretrained
     from shardcheck.hf.config.reading import read_config
-    from shardcheck.hf.config.training import wrap_exactly
+    from shardcheck.hf.config.training import accept_split_model, wrap_exactly
     from shardcheck.launch import on_gpu
     from shardcheck.launch.placement import Placement
     from shardcheck.oracles.joined.first_step import RankOfMany
@@ -78,6 +78,8 @@ def the_rarer_patches():
     _note_trainer_overrides(read_config(CONFIGS / "fsdp2.yaml"), print)
     if has(FSDP2_IN_ACCELERATE):
         wrap_exactly((), SimpleNamespace(fsdp_version=2))
+    if has("accelerate>=1.10"):
+        accept_split_model(SimpleNamespace())
     _reduce_scatter_as_asked()
     pretrained.weigh_before_loading(print)
     add_units(())
@@ -118,6 +120,8 @@ def test_every_patch_finds_its_target(tmp_path):
     report = verify_script(tmp_path / "train.py", config=config, shrink=True, device="cpu")
 
     sites = call_in_job(the_rarer_patches) + json.loads(report.output.splitlines()[-1])
+    (tmp_path / "dry.py").write_text(f"import peft, huggingface_hub._snapshot_download\n{SCRIPT}")
+    sites += json.loads(make_plan(script_target(tmp_path / "dry.py")).output.splitlines()[-1])
     for file in tmp_path.glob("*.json"):
         sites += json.loads(file.read_text())
     reached = {(Path(file), line) for file, line in sites}
