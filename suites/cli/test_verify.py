@@ -14,7 +14,8 @@ from fixtures.reports import FAILING
 from fixtures.versions import needs
 from shardcheck.cli.main import execute
 
-NINE_CHECKS = {
+CHECKS = {
+    "schedule",
     *("loss-curve", "gradients-arrive", "weights-change", "gradients-match"),
     *("true-gradient", "updates-match"),
     *("ranks-agree", "sharded", "finite", "completes"),
@@ -53,10 +54,10 @@ def test_the_main_job(cli, tmp_path):
         8,
         {"version": 2, "units": 3},
     )
-    assert report["checks"] == dict.fromkeys(NINE_CHECKS, "pass")
+    assert report["checks"] == dict.fromkeys(CHECKS, "pass")
     assert report["loss"]["fsdp"] == pytest.approx(report["loss"]["reference"])
     assert report["loss"]["fsdp"][-1] < report["loss"]["fsdp"][0]
-    assert all(word in result.stdout for word in (*NINE_CHECKS, "FSDP loss", "reference", "PASS"))
+    assert all(word in result.stdout for word in (*CHECKS, "FSDP loss", "reference", "PASS"))
     assert "\x1b" not in result.stdout
 
 

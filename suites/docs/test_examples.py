@@ -30,6 +30,7 @@ EXIT_CODES = {
 PRINTED_BY = {
     "FAIL  llama.score.weight": "verify fixtures/forum/llama_classifier.py:variant_a",
     "FAIL  The optimizer does not hold": "run -n 2 examples/finetune.py",
+    "PASS  8 steps match": "run examples/save_and_resume.py",
     "note  accelerate reads": "verify --model llama --config examples/accelerate_fsdp2.yaml",
     "note  The config is for": "verify --model llama --config fixtures/configs/fsdp1-hybrid.yaml",
 }

@@ -9,6 +9,7 @@ FAULTS = set_ups("data_faults.py", {"seeds_each_ranks_sampler", "draws_the_same_
 HABITS = set_ups("data_habits.py", {"reads_an_open_file"})
 # These train on no loader, or on one whose indices mean nothing.
 UNSEEN = {
+    "reads_an_open_file",
     "evaluates_everything_on_each_rank",
     "has_equal_offsets_into_each_ranks_data",
     "picks_a_sample_whatever_the_index",

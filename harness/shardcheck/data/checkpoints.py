@@ -1,6 +1,6 @@
 """What a job holds after each step, and what it writes to its files and reads from them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -67,3 +67,10 @@ class Interrupted:
 
     step: int
     folder: str
+
+
+@dataclass(frozen=True)
+class RatesAhead:
+    """For each scheduler, its rates to come, as of the first update after that save."""
+
+    rates: Sequence[Sequence[float]]

@@ -36,6 +36,21 @@ class RanDry:
     location: Location | None
     batches: int | None
     """The length of the whole epoch, if it has one."""
+    is_training: bool
+    would_be_read_whole: bool
+    """Nothing but its end can end the loop over it."""
+
+
+@dataclass(frozen=True)
+class AskedToStop:
+    """A framework's loop was ended early."""
+
+
+@dataclass(frozen=True)
+class LastLineRun:
+    """Whatever the script's last lines did to the weights counts as part of the next step."""
+
+    closed_steps: int
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from shardcheck.data.checkpoints import Interrupted
 from shardcheck.engine.experiments import Runner
 from shardcheck.judge.evidence import Evidence, Resumption
-from shardcheck.judge.saves import saves_of
+from shardcheck.judge.saves.files import saves_of
 from shardcheck.programs.program import Run
-from shardcheck.programs.script.interrupting import UntilPastASave
+from shardcheck.programs.script.interrupting import AfterResuming, UntilPastASave
 from shardcheck.programs.script.program import ScriptProgram
 
 
@@ -24,7 +24,7 @@ def launch_again(
     resumption = Resumption(0, unbroken, None, unbroken, has_arguments=bool(added))
     if unbroken.finished and saves:
         command = replace(program.command, arguments=(*program.command.arguments, *added))
-        again = replace(program, command=command, files=kept[-1].folder)
+        again = replace(program, command=command, until=AfterResuming, files=kept[-1].folder)
         (restored,) = runner.launch("resuming", Run(again))
         after = kept[-1].step or saves[-1].progress.steps
         resumption = replace(resumption, after=after, restored=restored)

@@ -4,6 +4,7 @@ Every other patch of torch is kept with the feature that needs it.
 """
 
 import inspect
+import io
 import sys
 from concurrent.futures import Future
 from typing import Any
@@ -74,7 +75,8 @@ def _watch_saves(torch: Any, rank: ScriptRank) -> None:
         # torch also calls it to pickle a storage, and for each chunk of a distributed checkpoint.
         if module_of(caller(sys._getframe())).startswith("torch."):
             return original(obj, f, *args, **kwargs)
-        return rank.save(write, getattr(f, "name", None) if hasattr(f, "write") else f, "torch")
+        is_open_file = hasattr(f, "write") and not isinstance(f, io.BytesIO)
+        return rank.save(write, getattr(f, "name", None) if is_open_file else f, "torch")
 
     patch_everywhere(torch, "save", save)
 

@@ -22,7 +22,7 @@ from shardcheck.judge.evidence import Evidence
 _ROUNDINGS = 4
 
 Kind = Literal["still", "partial", "other"]
-History = dict[int, Fingerprint]
+ByStep = dict[int, Fingerprint]
 """One part of a copy on one rank, by step."""
 
 
@@ -49,7 +49,7 @@ class _Fault:
 class _Held:
     """One holder on one rank."""
 
-    parts: dict[str, History]
+    parts: dict[str, ByStep]
     made_at: int | None
     """The step in which it was made from the weights, unless that was before the first."""
     is_recognised: bool = False
@@ -159,7 +159,7 @@ class _Comparer:
             faults += [each[0] for each in replicas.values() if each[0] and all(each)]
         return faults
 
-    def _compare(self, ours: History, theirs: History, is_new: bool) -> tuple[int, Kind] | None:
+    def _compare(self, ours: ByStep, theirs: ByStep, is_new: bool) -> tuple[int, Kind] | None:
         """The first step after which they differ, and how."""
         steps = [s for s in ours if s in theirs and _are_comparable(ours[s], theirs[s])]
         if all(ours[step].packed == theirs[step].packed for step in steps):
@@ -200,11 +200,11 @@ def _are_comparable(ours: Fingerprint, theirs: Fingerprint) -> bool:
     return theirs.is_whole and (ours.shape, ours.epsilon) == (theirs.shape, theirs.epsilon)
 
 
-def _is_still(history: History) -> bool:
+def _is_still(history: ByStep) -> bool:
     return len({(part.packed, part.squares) for part in history.values()}) == 1
 
 
-def _held_positions(history: History) -> list[int]:
+def _held_positions(history: ByStep) -> list[int]:
     """A fingerprint has zeros outside its region."""
     columns = zip(*(part.values for part in history.values()), strict=True)
     is_whole = all(part.is_whole for part in history.values())

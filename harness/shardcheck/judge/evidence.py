@@ -11,9 +11,10 @@ from shardcheck.data.finding import Location
 from shardcheck.data.gradients import Holder, Replayed
 from shardcheck.data.joined import JoinedCompared, NotJoined
 from shardcheck.data.layout import Layout
+from shardcheck.data.progress import AskedToStop, LastLineRun, RanDry
 from shardcheck.data.trace import Comparison, Difference, Point, Step, Trace
-from shardcheck.judge.history import History
-from shardcheck.judge.saved import Contents, contents_of
+from shardcheck.judge.saves.contents import Contents, contents_of
+from shardcheck.judge.saves.history import History
 
 
 @dataclass(frozen=True)
@@ -241,14 +242,19 @@ class Evidence:
 
     @property
     def late_divergence(self) -> Mismatch | None:
-        """The first mismatch while the script wound down, if training went on after it.
-
-        The script's last lines may do anything to the weights, which count as the last step's.
-        """
+        """The first mismatch while the script wound down, if the model was used after it."""
         late = replace(self, leader=self.leader.whole, reference=self.reference.whole)
         if not self.leader.has_wound_down or (first := late.divergence) is None:
             return None
-        return first if len(self.leader.steps) < first.step < len(late.leader.steps) else None
+        end = late.leader.first(LastLineRun)
+        last = end.closed_steps if end else len(late.leader.steps)
+        return first if len(self.leader.steps) < first.step <= last else None
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether winding down has skipped steps that the real job takes."""
+        run = self.leader.whole
+        return bool(run.first(AskedToStop)) or any(each.is_training for each in run.each(RanDry))
 
     def mismatched(self, *points: Point) -> set[str]:
         """The FQNs that mismatch at one of these points, in any step."""

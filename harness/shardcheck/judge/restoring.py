@@ -6,21 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shardcheck.data.checkpoints import Loaded, Progress, TrainingState
+from shardcheck.data.checkpoints import Loaded, Progress, RatesAhead, TrainingState
 from shardcheck.data.facts import Rates
 from shardcheck.data.finding import Location
 from shardcheck.data.fingerprints import Fingerprint
+from shardcheck.data.quantities import counted
+from shardcheck.data.state import Copy
 from shardcheck.data.trace import Trace
 from shardcheck.judge.evidence import Evidence, Resumption
-from shardcheck.judge.history import History
 from shardcheck.judge.phrases import listed, ranks_named, subject
-from shardcheck.judge.saved import contents_of
+from shardcheck.judge.saves.contents import contents_of
+from shardcheck.judge.saves.flaws import flaws_of
+from shardcheck.judge.saves.history import History
 
 # An optimizer may turn its weights into others to save them, and back, as schedule-free ones do.
 _ROUNDING = 1e-6
 _HALF_PRECISION = 2.0**-7
 # Two draws from one distribution are 1.4 times their norm apart.
 _UNRELATED = 1.0
+
+WARNINGS = ("precision", "copy", "data", "forward")
+"""The parts that a job may give up on purpose."""
 
 ByRank = Mapping[int, TrainingState]
 
@@ -29,7 +35,7 @@ ByRank = Mapping[int, TrainingState]
 class Lost:
     """One part of the state that differs from what was saved."""
 
-    part: Literal["weights", "optimizer", "rate", "precision", "data", "forward"]
+    part: Literal["weights", "optimizer", "rate", "precision", "copy", "data", "forward"]
     detail: str
     names: Sequence[str] = ()
     location: Location | None = None
@@ -43,7 +49,10 @@ def lost_on_resuming(evidence: Evidence) -> list[Lost]:
     history, step = History(resumption.until_saved), resumed_from(resumption)
     lost = list(_lost_since(history, Progress(0, step), restored))
     unbroken = resumption.unbroken or evidence.fsdp
-    lost += _other_rates(unbroken, resumption.restored, step)
+    rates = list(_other_rates(unbroken, resumption.restored, step))
+    lost += rates or (_other_rates_ahead(resumption) if step == resumption.after else [])
+    if not any(each.part == "weights" for each in lost):
+        lost += _other_copies(unbroken, resumption.restored, step)
     if resumption.unbroken:  # A scenario's batches and random streams are restored for it.
         lost += _other_data(unbroken, resumption.restored, step)
         return lost or list(_other_loss(unbroken, resumption.restored, step))
@@ -84,7 +93,7 @@ def lost_in_the_run(evidence: Evidence) -> list[Lost]:
         path: each.save.progress
         for each in contents_of(job, history)
         for path in each.save.files
-        if each.held and not each.flaws
+        if each.held and not flaws_of(each)
     }
     loads: list[Loaded] = []
     for event in job.ranks[0].events:
@@ -270,6 +279,34 @@ def _other_rates(unbroken: Trace, restored: Trace, step: int) -> Iterator[Lost]:
                     "rate", f"At step {step + fact.step} it is {rate:.6g}, not {before:.6g}."
                 )
                 return
+
+
+def _other_rates_ahead(resumption: Resumption) -> Iterator[Lost]:
+    """A schedule that has started again may give the right rate until its next milestone."""
+    wanted = resumption.until_saved.of_rank(0, RatesAhead)
+    got = resumption.restored.first(RatesAhead) if resumption.restored else None
+    if not (wanted and got) or len(wanted[-1].rates) != len(got.rates):
+        return
+    for theirs, ours in zip(wanted[-1].rates, got.rates, strict=True):
+        for calls, (before, rate) in enumerate(zip(theirs, ours, strict=False), start=1):
+            if not math.isclose(rate, before, rel_tol=_ROUNDING, abs_tol=1e-15):
+                when = f"After {counted(calls, 'more call')} of the scheduler"
+                yield Lost("rate", f"{when} it will be {rate:.6g}, not {before:.6g}.")
+                return
+
+
+def _other_copies(unbroken: Trace, restored: Trace, step: int) -> Iterator[Lost]:
+    """A moving average: a copy that changes in each step, and starts from other values."""
+    seen = {(each.holder, each.step): each for each in unbroken.of_rank(0, Copy)}
+    for copy in (each for each in restored.of_rank(0, Copy) if each.step == 0):
+        around = [seen.get((copy.holder, step + offset)) for offset in (-1, 0, 1)]
+        parts = [each.parts for each in around if each and each.is_recognised and not each.is_new]
+        if len(parts) < len(around) or parts[0] == parts[1] or parts[1] == parts[2]:
+            continue
+        pairs = ((part, parts[1].get(name)) for name, part in copy.parts.items())
+        if any(saved and not _is_same(part, saved, _ROUNDING) for part, saved in pairs):
+            yield Lost("copy", f"`{copy.holder}` is not what it was after step {step}.")
+            return
 
 
 def _other_data(unbroken: Trace, restored: Trace, step: int) -> Iterator[Lost]:

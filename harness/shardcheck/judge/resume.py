@@ -9,8 +9,14 @@ from shardcheck.judge.crashes import needs_a_gpu
 from shardcheck.judge.endings import culprit, failures, in_one_line
 from shardcheck.judge.evidence import Evidence, Resumption
 from shardcheck.judge.phrases import listed, subject
-from shardcheck.judge.restoring import has_loaded, lost_on_resuming, resumed_from, starts_over
-from shardcheck.judge.saves import saves_of
+from shardcheck.judge.restoring import (
+    WARNINGS,
+    has_loaded,
+    lost_on_resuming,
+    resumed_from,
+    starts_over,
+)
+from shardcheck.judge.saves.files import saves_of
 from shardcheck.judge.uncompared import redrawn_at
 
 # As a fraction of the step's update. Two runs of one program are identical on the CPU, but GPU
@@ -55,7 +61,7 @@ def first_departure(
         return None
     if resumption.unbroken:  # A scenario's batches and random streams are restored for it.
         parts = {each.part for each in lost_on_resuming(evidence)}
-        is_only_warned_of = parts <= {"data", "precision", "forward"}
+        is_only_warned_of = parts <= set(WARNINGS)
         draws = redrawn_at(evidence, "update") or redrawn_at(evidence, "step")
         if is_only_warned_of and (parts or draws):
             return None

@@ -6,17 +6,24 @@ from typing import get_args
 
 from shardcheck.data.progress import Evaluated, Stage, Unfinished
 from shardcheck.data.quantities import counted
+from shardcheck.judge.causes.saving import unrecognised_saves
 from shardcheck.judge.evidence import Evidence
+from shardcheck.judge.saves.flaws import has_weights
 from shardcheck.report.model import Outcome, Report
 
-_WORDS = {"evaluation": "evaluation", "saving": "saving", "end": "the script's end"}
+_NOT_REACHED: dict[Stage, str] = {
+    "evaluation": "evaluation",
+    "saving": "saving",
+    "end": "the script's end",
+    "resuming": "resuming (add --resume)",
+}
 
 
 def reached(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator[Stage]:
     run, expected = evidence.fsdp.whole, evidence.expected
     if run.first(Evaluated):
         yield "evaluation"
-    if any(each.has_weights or each.save.read_error for each in evidence.saves):
+    if any(has_weights(each) or each.save.read_error for each in evidence.saves):
         yield "saving"
     if evidence.resumption and outcomes["resume"] != "skipped":
         yield "resuming"
@@ -27,16 +34,17 @@ def reached(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator[Sta
 
 
 def not_checked(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator[str]:
-    """A script that ended without evaluating or saving has no such part."""
     if not evidence.expected.is_script:
         return
     stages = set(reached(evidence, outcomes))
-    if "end" not in stages:
-        yield from (words for stage, words in _WORDS.items() if stage not in stages)
-    if "saving" in stages and outcomes.get("saved") == "skipped":
-        yield "the saved files"
-    if evidence.resumption is None and ("saving" in stages or "end" not in stages):
-        yield "resuming (add --resume)"
+    missed = _NOT_REACHED.keys() - stages
+    # A script that ran its whole course without evaluating or saving has no such part.
+    if "end" in stages and not evidence.was_cut_short:
+        missed &= {"resuming"} if "saving" in stages else set()
+    if evidence.resumption:
+        missed.discard("resuming")
+    yield from dict.fromkeys(each.save.name for each in unrecognised_saves(evidence))
+    yield from (words for stage, words in _NOT_REACHED.items() if stage in missed)
 
 
 def with_next_model(report: Report, later: Report) -> Report:
@@ -52,14 +60,11 @@ def with_next_model(report: Report, later: Report) -> Report:
         if outcome == "fail" or (name == "saved" and checks.get(name) == "skipped"):
             checks[name] = outcome
     # The earlier model's part counts as finished, so only the later one knows of the end.
-    stages = {*report.reached, *later.reached} - ({"end"} - set(later.reached))
-    done = {_WORDS.get(stage) for stage in stages}
+    stages = (set(report.reached) - {"end"}) | set(later.reached)
+    done = {_NOT_REACHED[stage] for stage in stages}
     left_out = [each for each in (*report.not_checked, *later.not_checked) if each not in done]
-    if "resuming" in stages:
-        left_out = [each for each in left_out if not each.startswith("resuming")]
-    note = (
-        f"Another model starts training later. It was checked for {counted(later.steps, 'step')}."
-    )
+    steps = counted(later.steps, "step")
+    note = f"Another model starts training later. It was checked for {steps}."
     if later.doubts:
         note = f"Another model starts training later, and could not be checked. {later.doubts[0]}"
         left_out.append("the later model")

@@ -47,6 +47,8 @@ def _why_not_fsdps_fault(evidence: Evidence, rank: int, ending: Ending) -> str |
             return None
         where = at(calls[0].location) if calls else ""
         return f"The script hangs{where} after the compared steps, also without FSDP."
+    if reference_crashes_alike(evidence, ending) and any(fsdp.whole.each(RanDry)):
+        return f"The script fails after its loaders were ended early, which may be why. {how}"
     if reference_crashes_alike(evidence, ending):
         return f"The script fails after the compared steps, also without FSDP. {how}"
     if is_about_shards(ending) or _gets_further(reference, fsdp, rank):

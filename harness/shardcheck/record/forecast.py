@@ -26,6 +26,20 @@ def forecast(scheduler: LRScheduler, steps: range, pace: int) -> list[tuple[int,
     return found[0] if found else []
 
 
+def rates_ahead(scheduler: LRScheduler) -> list[float]:
+    """The rate after each of its next calls. Empty for one that needs an argument."""
+
+    def step_on() -> Iterator[list[float]]:
+        rates = []
+        with contextlib.suppress(ValueError):  # OneCycleLR has ended.
+            for _ in range(_MOST_CALLS // 4):
+                scheduler.step()
+                rates.append(largest_rate(scheduler))
+        yield rates
+
+    return next(iter(yielded_in_fork(step_on, _SECONDS)), [])
+
+
 def _run_ahead(scheduler: LRScheduler, steps: range, pace: int) -> Iterator[tuple[int, float]]:
     can_jump = type(scheduler) is LambdaLR
     steps = steps if can_jump else steps[: _MOST_CALLS // pace]

@@ -34,7 +34,7 @@ from torch.optim import Optimizer
 
 from shardcheck.data.events import Collective, Ending, Transfer
 from shardcheck.data.facts import Note, StepCollectives
-from shardcheck.data.progress import NextModel
+from shardcheck.data.progress import LastLineRun, NextModel
 from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
 from shardcheck.launch.groups import first_proposal
@@ -166,11 +166,12 @@ class Recorder:
         self._collectives.clear()
         self.rank.emit(step)
         taken = self._closed_steps - self._skipped_steps
-        self.stop_policy.after_step(taken, self._skipped_steps)
+        self.stop_policy.after_update(taken, self._skipped_steps)
         if self.stop_policy.is_due(taken, self._skipped_steps):
             self.rank.end(Ending("finished"))
 
     def finish(self) -> None:
+        self.rank.emit(LastLineRun(self._closed_steps))
         if not self._closed_steps and self._step.losses:
             # No step was seen. Counting one shows whether the weights change without FSDP.
             self._step.updates += 1
@@ -413,7 +414,8 @@ class Recorder:
         elif self._step.inputs is None and self._models.has_grown():
             self._start(known)
         if module in self._inventory.paths:
-            self._step.add_inputs(inputs)
+            if torch.is_grad_enabled():  # A resumed run has not made the evaluation before it.
+                self._step.add_inputs(inputs)
             for probe in self._probes:
                 probe.before_forward()
 

@@ -36,8 +36,9 @@ class StopPolicy:
         """`called` are the modules that the loop has called with gradients in this step."""
 
     def start_next_model(self) -> None: ...
-    def after_update(self, taken: int, skipped: int) -> None: ...
-    def after_step(self, taken: int, skipped: int) -> None: ...
+
+    def after_update(self, taken: int, skipped: int) -> None:
+        """Called as soon as a step is known to count, and again when it closes."""
 
 
 @dataclass

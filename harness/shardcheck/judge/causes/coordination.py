@@ -31,8 +31,8 @@ from shardcheck.judge.resume import resume_doubt
     evidence="At one position in a group's sequence of collectives, ranks make different calls, "
     "or some wait for a call that the others never make. A send or a recv has no other half, or "
     "one of another size.",
-    fix="make every rank run the same units the same number of times, and call state_dict() on "
-    "all of them; wrap conditional modules together with their parent.",
+    fix="make every rank run the same units the same number of times, leave loops together and "
+    "call state_dict(); wrap conditional modules together with their parent.",
 )
 def collective_mismatch(evidence: Evidence) -> Iterator[Diagnosis]:
     yield from _mixed_up_gradients(evidence)

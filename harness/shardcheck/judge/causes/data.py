@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from shardcheck.data.finding import Location
+from shardcheck.data.progress import RanDry
 from shardcheck.data.quantities import counted
 from shardcheck.data.samples import Call, DrawnBeforeLoading, Epoch, Noise
 from shardcheck.judge import samples
@@ -212,6 +213,23 @@ def uneven_epochs(evidence: Evidence) -> Iterator[Diagnosis]:
                 f"The loop{at(by_rank[short].location)} ends after {counts[short]:,} batches on "
                 f"rank {short}, and after {counts[long]:,} on rank {long}.",
                 by_rank[short].location,
+            )
+            return
+    yield from _uneven_evaluations(evidence)
+
+
+def _uneven_evaluations(evidence: Evidence) -> Iterator[Diagnosis]:
+    """Winding down has cut them to one length. FSDP gathers weights for each of their batches."""
+    run = evidence.fsdp.whole
+    by_rank = (run.of_rank(rank, RanDry) for rank in range(run.world_size))
+    for cuts in zip(*by_rank, strict=False) if evidence.layout.units else ():
+        counts = [each.batches or 0 for each in cuts]
+        is_judged = all(each.would_be_read_whole and not each.is_training for each in cuts)
+        if is_judged and len({each.location for each in cuts}) == 1 and len(set(counts)) > 1:
+            yield _warning(
+                "The ranks evaluate on different numbers of batches, so the job will hang\n"
+                f"The loop{at(cuts[0].location)} has {listed(f'{n:,}' for n in counts)}.",
+                cuts[0].location,
             )
             return
 

@@ -7,7 +7,13 @@ from shardcheck.data.trace import Trace
 from shardcheck.judge.cause import TRAINING_OR_CRASH, Diagnosis, cause
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at
-from shardcheck.judge.restoring import Lost, lost_in_the_run, lost_on_resuming, starts_over
+from shardcheck.judge.restoring import (
+    WARNINGS,
+    Lost,
+    lost_in_the_run,
+    lost_on_resuming,
+    starts_over,
+)
 from shardcheck.judge.resume import first_departure, resume_doubt
 
 # For each part that can be lost: what is wrong after resuming, and the fix.
@@ -20,6 +26,7 @@ _PARTS = {
     ),
     "rate": ("The learning rate is", "save and load the scheduler's state and the step's number."),
     "precision": ("Precision is", "keep the checkpoint for resuming in fp32."),
+    "copy": ("An average of the weights is", "save and load it with the weights."),
     "data": (
         "The place in the data is",
         "save the epoch, the batch and any random generator's state, and go on from them.",
@@ -29,7 +36,6 @@ _PARTS = {
         "save and load each rank's random state, and every buffer that changes.",
     ),
 }
-_WARNINGS = ("precision", "data", "forward")
 
 
 @cause(
@@ -68,7 +74,7 @@ def resume_differs(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _diagnosis(lost: Sequence[Lost], when: str) -> Diagnosis:
-    first, *others = sorted(lost, key=lambda each: each.part in _WARNINGS)
+    first, *others = sorted(lost, key=lambda each: each.part in WARNINGS)
     what, fix = _PARTS[first.part]
     lines = [f"{what} lost {when}{at(first.location)}", first.detail]
     lines += [f"{_PARTS[each.part][0]} lost too. {each.detail}" for each in others]
@@ -78,7 +84,7 @@ def _diagnosis(lost: Sequence[Lost], when: str) -> Diagnosis:
         first.names,
         # A load within the run may also make the FSDP run leave the reference, or crash.
         explains=TRAINING_OR_CRASH if first.location else {"resume"},
-        severity="warning" if first.part in _WARNINGS else "error",
+        severity="warning" if first.part in WARNINGS else "error",
         fix=fix,
         location=first.location,
     )

@@ -4,14 +4,25 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from shardcheck.data.facts import Wrapped
+from shardcheck.data.parallelism import Parallelism
 from shardcheck.data.progress import Unfinished
 from shardcheck.judge.agreement import first_split
 from shardcheck.judge.cause import Diagnosis, Symptom, cause
 from shardcheck.judge.evidence import Evidence
-from shardcheck.judge.history import Weight
 from shardcheck.judge.phrases import at, ranks_named, subject
 from shardcheck.judge.restoring import lost_in_the_run, lost_on_resuming
-from shardcheck.judge.saved import Contents, Flaw
+from shardcheck.judge.saves.contents import Contents, last_key
+from shardcheck.judge.saves.flaws import (
+    Flaw,
+    FlawKind,
+    flaws_of,
+    has_weights,
+    is_cast,
+    is_vouched_for,
+    ranks_without_moments,
+    wrapper_key,
+)
+from shardcheck.judge.saves.history import Weight
 
 _GATHER = (
     "gather first, on every rank: "
@@ -25,39 +36,46 @@ _GATHER_WITH_ACCELERATE = (
 
 def saved(evidence: Evidence) -> Iterator[Symptom] | None:
     """The `saved` check. None unless some save is known to be right, or to be wrong."""
-    for contents, flaws in _flawed(evidence, "other"):
-        names = [flaw.name for flaw in flaws]
-        symptom = Symptom(
-            "saved",
-            f"{contents.save.name} holds other values than it does without FSDP\n"
-            f"{subject(names, 'is', 'are')} not what the model held then. {_when(contents)}",
-            "look for code that builds these tensors from shards, or from a copy of the model.",
-            parameters=tuple(names),
-            step=contents.save.progress.steps,
-            location=contents.save.location,
-            is_consequence=True,
-        )
-        return iter([symptom])
-    return iter(()) if any(each.is_vouched_for for each in evidence.saves) else None
+    if (found := _first_flawed(evidence, "other")) is None:
+        return iter(()) if any(map(is_vouched_for, evidence.saves)) else None
+    contents, names = found[0], _names(found[1])
+    symptom = Symptom(
+        "saved",
+        f"{contents.save.name} holds other values than it does without FSDP\n"
+        f"{subject(names, 'is', 'are')} not what training made of it. {_when(contents)}",
+        "look for code that loads, joins or averages shards on the way to this save.",
+        parameters=tuple(names),
+        step=contents.save.progress.steps,
+        location=contents.save.location,
+        is_consequence=True,
+    )
+    return iter([symptom])
+
+
+def unrecognised_saves(evidence: Evidence) -> list[Contents]:
+    """For each line and name, a save of weights that is known neither to be right nor wrong."""
+    by_origin: dict[object, list[Contents]] = {}
+    for each in evidence.saves:
+        if has_weights(each) or each.save.read_error:
+            by_origin.setdefault((each.save.first.lines, each.save.family), []).append(each)
+    settled = (is_vouched_for, flaws_of)
+    return [
+        saves[0] for saves in by_origin.values() if not any(f(e) for f in settled for e in saves)
+    ]
 
 
 def saved_notes(evidence: Evidence) -> Iterator[str]:
-    with_weights = [each for each in evidence.saves if each.has_weights or each.save.read_error]
-    for contents in [
-        each for each in with_weights if each.earlier[1] and not (each.held or each.flaws)
-    ][:1]:
-        step = contents.earlier[0]
-        yield f"{contents.save.name} holds the weights of step {step}. {_when(contents)}"
-    is_settled = any(each.is_vouched_for or each.flaws for each in with_weights)
-    if with_weights and not (is_settled or any(saved_stale.rule(evidence))):
-        contents = with_weights[0]
-        if error := contents.save.read_error:
-            yield f"{contents.save.name} could not be read back: {error}"
+    vouched = (each for each in evidence.saves if is_vouched_for(each))
+    if old := next((each for each in vouched if each.earlier[1] and not each.held), None):
+        yield f"{old.save.name} holds the weights of step {old.earlier[0]}. {_when(old)}"
+    for contents in () if any(saved_stale.rule(evidence)) else unrecognised_saves(evidence):
+        name = contents.save.name
+        if contents.save.read_error:
+            yield f"{name} could not be read back: {contents.save.read_error}"
+        elif _untrained_in(contents, [contents]):
+            yield f"{name} holds weights from before the first step. {_when(contents)}"
         else:
-            yield (
-                f"Not all the trained weights were recognised in {contents.save.name}. "
-                "It may hold them in another form."
-            )
+            yield f"Not all trained weights were recognised in {name}. They may have another form."
 
 
 @cause(
@@ -69,25 +87,21 @@ def saved_notes(evidence: Evidence) -> Iterator[str]:
     fix=_GATHER,
 )
 def saved_shard(evidence: Evidence) -> Iterator[Diagnosis]:
-    for contents, flaws in _flawed(evidence, "shard", "shape"):
-        first, names = flaws[0], list(dict.fromkeys(flaw.name for flaw in flaws))
+    if found := _first_flawed(evidence, "shard", "shape"):
+        contents, (first, *_) = found
+        names = _names(found[1])
         whose = f"the shards of {ranks_named(contents.save.ranks)}"
         others = f" The same goes for {subject(names[1:])}." if names[1:] else ""
-        yield _diagnosis(
-            contents,
-            "does not hold the trained weights",
-            f"It has only {whose}: {first.detail} {first.name}.{others}",
-            names,
-            fix=_how_to_gather(evidence),
-        )
+        detail = f"It has only {whose}: {first.detail} {first.name}.{others}"
+        headline = "does not hold the trained weights"
+        yield _diagnosis(contents, headline, detail, names, fix=_how_to_gather(evidence))
         return
-    if lost_in_the_run(evidence) or lost_on_resuming(evidence):
-        return
-    for contents in [each for each in evidence.saves if each.ranks_without_moments][:1]:
+    partial = next(filter(ranks_without_moments, evidence.saves), None)
+    if partial and not (lost_in_the_run(evidence) or lost_on_resuming(evidence)):
         yield _diagnosis(
-            contents,
+            partial,
             "holds only a part of the optimizer's state",
-            f"The shards of {ranks_named(contents.ranks_without_moments)} are in no file, so the "
+            f"The shards of {ranks_named(ranks_without_moments(partial))} are in no file, so the "
             "job cannot resume from it.",
             is_error=False,
             fix="save get_optimizer_state_dict(model, optimizer, options="
@@ -97,85 +111,105 @@ def saved_shard(evidence: Evidence) -> Iterator[Diagnosis]:
 
 @cause(
     "saved-stale",
-    mistake="What is saved is a copy that does not train: a state dict, or a second model, that "
-    "was made before the steps. Without FSDP a state dict follows the weights, and with it not.",
-    evidence="The file holds the weights from before the first step. A warning if it holds those "
-    "of an earlier step, where the reference's file has the latest.",
+    mistake="What is saved is a copy that does not train: a state dict from before the steps, or "
+    "a second model that never gets the trained weights. Without FSDP a state dict follows the "
+    "weights, and with it not.",
+    evidence="The file holds the weights from before the first step, or unrelated ones. A warning "
+    "if a longer run may yet update them, or if they are those of an earlier step.",
     fix="take the state dict from the wrapped model, at the time of each save.",
 )
 def saved_stale(evidence: Evidence) -> Iterator[Diagnosis]:
-    for contents, flaws in _flawed(evidence, "untrained"):
-        yield _untrained(contents, [flaw.name for flaw in flaws], is_error=True)
-        return
-    for together in _by_step(evidence):
-        if any(each.recognised or each.flaws for each in together):
-            continue
-        for contents in together:
-            trained = {each.name for each in contents.trained}
-            first = {each for found in contents.untrained.values() for each in found}
-            stale = [w for w in first if w.name in trained and not w.fingerprint.is_constant]
-            if _elements(stale) > sum(each.unknown_elements for each in together):
-                names = sorted({each.name for each in stale})
-                yield _untrained(contents, names, is_error=not contents.is_cast)
-                return
-    for contents, flaws in _flawed(evidence, "earlier"):
+    if found := _first_flawed(evidence, "untrained", "unrelated"):
+        contents, names = found[0], _names(found[1])
+        how = "as before the first step" if found[1][0].kind == "untrained" else "a new model's"
+        detail = f"{subject(names, 'is', 'are')} {how}."
+        yield _diagnosis(contents, "holds untrained weights", detail, names)
+    elif diagnosis := _untrained_in_both_runs(evidence):
+        yield diagnosis
+    elif found := _first_flawed(evidence, "earlier"):
         yield _diagnosis(
-            contents,
-            f"holds the weights of step {contents.earlier[0]}",
+            found[0],
+            f"holds the weights of step {found[0].earlier[0]}",
             "Without FSDP it holds the latest ones. That is right if you keep the best so far.",
-            [flaw.name for flaw in flaws],
+            _names(found[1]),
             is_error=False,
         )
 
 
-def _untrained(contents: Contents, names: Sequence[str], is_error: bool) -> Diagnosis:
-    detail = f"{subject(names, 'is', 'are')} as before the first step."
-    return _diagnosis(contents, "holds untrained weights", detail, names, is_error=is_error)
+def _untrained_in_both_runs(evidence: Evidence) -> Diagnosis | None:
+    """A teacher or a slow average may be saved beside the weights that train."""
+    for together in _by_step(evidence):
+        if any(each.recognised or flaws_of(each) for each in together):
+            continue
+        for contents in together:
+            if names := _untrained_in(contents, together):
+                detail = f"{subject(names, 'is', 'are')} as before the first step."
+                may_move_later = evidence.was_cut_short or is_cast(contents)
+                if may_move_later:
+                    detail += " That is right for a copy that only a longer run would update."
+                headline = "holds untrained weights"
+                return _diagnosis(contents, headline, detail, names, is_error=not may_move_later)
+    return None
+
+
+def _untrained_in(contents: Contents, together: Sequence[Contents]) -> list[str]:
+    """The weights that have moved and are saved as they began, if they make up most of it."""
+    trained = {each.name for each in contents.trained}
+    first = {each for found in contents.untrained.values() for each in found}
+    stale = [each for each in first if each.name in trained and not each.fingerprint.is_constant]
+    is_most = _elements(stale) > sum(each.unknown_elements for each in together)
+    return sorted({each.name for each in stale}) if is_most else []
 
 
 @cause(
     "saved-incomplete",
     mistake="Trained weights are in no file: a filter on names that wrapping has changed drops "
-    "them, one stage of a pipeline saves alone, or an adapter is saved without the new head.",
+    "them, one stage of a pipeline saves alone, an adapter is saved without the new head, or a "
+    "rank with an empty state dict writes the same file.",
     evidence="The file lacks a weight that the reference's file has, or one that only other ranks "
     "hold. A warning if the saving rank leaves it out with and without FSDP.",
     fix="save every parameter that trains, from the state dict of the whole model.",
 )
 def saved_incomplete(evidence: Evidence) -> Iterator[Diagnosis]:
-    for contents, flaws in _flawed(evidence, "missing"):
-        names = [flaw.name for flaw in flaws]
+    if found := _first_flawed(evidence, "overwritten"):
+        names = _names(found[1])
+        detail = f"{found[1][0].detail} writes the same file without {subject(names)}."
+        headline = "is lost if the wrong rank writes it last"
+        yield _diagnosis(found[0], headline, detail, names, fix="save on rank 0 only.")
+    elif found := _first_flawed(evidence, "missing"):
+        names = _names(found[1])
         detail = f"{subject(names, 'is', 'are')} in it without FSDP, and not with it."
-        yield _diagnosis(contents, "lacks trained weights", detail, names)
-        return
-    if any(each.flaws for each in evidence.saves) or first_split(evidence.fsdp):
-        return
-    steps = [each for each in _by_step(evidence) if any(save.recognised for save in each)]
-    gaps = [_in_no_file(together) for together in steps]
-    if not (gaps and all(gaps)):
-        return
-    contents = next(each for each in steps[0] if each.recognised)
-    names = list(dict.fromkeys(each.name for each in gaps[0]))
-    writers = {rank for each in steps[0] if each.recognised for rank in each.save.ranks}
-    if contents.save.first.format == "distributed":
-        writers = {
-            rank for found in contents.recognised.values() for w in found for rank in w.ranks
-        }
-    if others := sorted({rank for w in gaps[0] if writers.isdisjoint(w.ranks) for rank in w.ranks}):
+        yield _diagnosis(found[0], "lacks trained weights", detail, names)
+    elif not (any(map(flaws_of, evidence.saves)) or first_split(evidence.fsdp)):
+        steps = [each for each in _by_step(evidence) if any(save.recognised for save in each)]
+        # One save that has them all is enough: the others may be exports of a part.
+        if steps and all(map(_in_no_file, steps)):
+            yield _left_out(steps[0])
+
+
+def _left_out(together: Sequence[Contents]) -> Diagnosis:
+    saves, missing = [each for each in together if each.recognised], _in_no_file(together)
+    names = list(dict.fromkeys(each.name for each in missing))
+    writers = {rank for each in saves for rank in each.save.ranks}
+    if saves[0].save.first.format == "distributed":  # Only one of its writers has read it back.
+        writers = {rank for weight in _held_by(saves) for rank in weight.ranks}
+    if others := sorted({r for w in missing if writers.isdisjoint(w.ranks) for r in w.ranks}):
         detail = f"No file has {subject(names)}, as trained on {ranks_named(others)}."
         fix = "save every rank's part of the model, under names that no other part has."
-        yield _diagnosis(contents, "lacks trained weights", detail, names, fix=fix)
-    else:
-        detail = f"{subject(names, 'trains, and is', 'train, and are')} in no file."
-        yield _diagnosis(contents, "lacks trained weights", detail, names, is_error=False)
+        return _diagnosis(saves[0], "lacks trained weights", detail, names, fix=fix)
+    detail = f"{subject(names, 'trains, and is', 'train, and are')} in no file."
+    return _diagnosis(saves[0], "lacks trained weights", detail, names, is_error=False)
+
+
+def _held_by(saves: Sequence[Contents]) -> list[Weight]:
+    return [each for save in saves for weights in save.recognised.values() for each in weights]
 
 
 def _in_no_file(together: Sequence[Contents]) -> list[Weight]:
     """The trained weights that these saves lack, unless they may be there in another form."""
-    found = (each for save in together for weights in save.recognised.values() for each in weights)
-    held = {(each.name, each.ranks): each for each in found}
+    held = {(each.name, each.ranks): each.model for each in _held_by(together)}
     # A whole second model, such as a critic, need not be kept.
-    models = {each.model for each in held.values()}
-    trained = (each for each in together[0].trained if each.model in models)
+    trained = (each for each in together[0].trained if each.model in held.values())
     missing = [each for each in trained if (each.name, each.ranks) not in held]
     return missing if _elements(missing) > sum(each.unknown_elements for each in together) else []
 
@@ -190,17 +224,20 @@ def _in_no_file(together: Sequence[Contents]) -> list[Weight]:
     fix="save what get_model_state_dict(model) returns: its keys are the unwrapped model's.",
 )
 def saved_names(evidence: Evidence) -> Iterator[Diagnosis]:
+    has_ddp = any("DDP" in each.kinds for each in evidence.fsdp.each(Parallelism))
     found = []
     for together in _by_step(evidence):
         is_for_resuming = any(each.save.optimizer for each in together)
-        for contents in (each for each in together if not each.flaws):
-            for key, wrapper in list(contents.wrapper_keys())[:1]:
-                detail = f"{key.rpartition('/')[2]} has the wrapper's `{wrapper}` in it."
-                is_error = "wrapped_module" in wrapper or not is_for_resuming
+        for contents in (each for each in together if not flaws_of(each)):
+            if wrapped := wrapper_key(contents, has_ddp):
+                key, wrapper = wrapped
+                detail = f"{last_key(key)} has the wrapper's `{wrapper}` in it."
+                is_error = "_wrapped_" in wrapper or not is_for_resuming
                 headline = "has keys that the unwrapped model does not load"
                 names = [contents.recognised[key][0].name]
                 found.append(_diagnosis(contents, headline, detail, names, is_error=is_error))
-    yield from sorted(found, key=lambda each: each.severity != "error")[:1]
+    if found:
+        yield min(found, key=lambda each: each.severity != "error")
 
 
 @cause(
@@ -215,37 +252,46 @@ def save_fails(evidence: Evidence) -> Iterator[Diagnosis]:
     fix = _how_to_gather(evidence)
     for contents in evidence.saves:
         reference = contents.reference
-        if "storage" in contents.save.read_error and reference and reference.has_weights:
+        if "storage" in contents.save.read_error and reference and has_weights(reference):
             detail = f"Loading it raises {contents.save.read_error}"
             yield _diagnosis(contents, "cannot be read", detail, fix=fix)
             return
-    run = evidence.fsdp.whole
-    written = [each.save for each in evidence.saves if not each.save.write_error]
-    for wanted in evidence.saves_of_the_reference if run.finished else ():
-        progress, lines = wanted.save.progress, wanted.save.first.lines
-        was_cut = run.first(Unfinished) and progress >= evidence.history.steps[0]
-        has_failed = [
-            e.save for e in evidence.saves if e.save.write_error and e.reference is wanted
-        ]
-        if was_cut or not wanted.held or any(save.first.lines == lines for save in written):
-            continue
-        at_that_step = [each for each in evidence.saves if each.save.progress == progress]
-        if not any(each.has_weights or each.save.read_error for each in at_that_step):
-            if has_failed:
-                detail = f"Only with FSDP, the script catches {has_failed[0].write_error}"
-            else:
-                detail = "Only with FSDP, the script skips this save or hides an error."
-                fix = "see what keeps the script from that line: let any exception there through."
-            yield _diagnosis(wanted, "is not written", detail, fix=fix)
-            return
+    wanted = next((e for e in evidence.saves_of_the_reference if _is_skipped(e, evidence)), None)
+    if wanted is None:
+        return
+    errors = (each.save.write_error for each in evidence.saves if each.reference is wanted)
+    if error := max(errors, default=""):
+        detail = f"Only with FSDP, the script catches {error}"
+    else:
+        detail = "Only with FSDP, the script skips this save or hides an error."
+        fix = "see what keeps the script from that line: let any exception there through."
+    yield _diagnosis(wanted, "is not written", detail, fix=fix)
 
 
-def _flawed(evidence: Evidence, *kinds: str) -> Iterator[tuple[Contents, list[Flaw]]]:
+def _is_skipped(wanted: Contents, evidence: Evidence) -> bool:
+    """Whether the FSDP run goes past this save of the reference, and saves nothing in its place."""
+    run, progress = evidence.fsdp.whole, wanted.save.progress
+    was_cut_there = run.first(Unfinished) and progress >= evidence.history.steps[0]
+    if was_cut_there or not (wanted.held and run.finished):
+        return False
+    for each in evidence.saves:
+        is_written = not each.save.write_error and each.save.first.lines == wanted.save.first.lines
+        is_in_its_place = each.save.progress == progress
+        if is_written or (is_in_its_place and (has_weights(each) or each.save.read_error)):
+            return False
+    return True
+
+
+def _first_flawed(evidence: Evidence, *kinds: FlawKind) -> tuple[Contents, list[Flaw]] | None:
     """The first save whose worst flaw is of one of these kinds, with all such flaws."""
     for contents in evidence.saves:
-        if contents.flaws and contents.flaws[0].kind in kinds:
-            yield contents, [flaw for flaw in contents.flaws if flaw.kind in kinds]
-            return
+        if (flaws := flaws_of(contents)) and flaws[0].kind in kinds:
+            return contents, [flaw for flaw in flaws if flaw.kind in kinds]
+    return None
+
+
+def _names(flaws: Sequence[Flaw]) -> list[str]:
+    return list(dict.fromkeys(flaw.name for flaw in flaws))
 
 
 def _by_step(evidence: Evidence) -> list[list[Contents]]:

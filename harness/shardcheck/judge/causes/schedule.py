@@ -160,14 +160,14 @@ def schedule_too_fast(evidence: Evidence) -> Iterator[Diagnosis]:
     used: dict[int, float] = {}
     has_run_dry = False
     for event in evidence.fsdp.whole.ranks[0].events:
-        if isinstance(event, SchedulerStepped):
+        if isinstance(event, SchedulerStepped) and not has_run_dry:
             by_scheduler[event.scheduler].append(event)
         elif isinstance(event, Forecast):
             forecasts[event.scheduler] = event
         elif isinstance(event, Rates) and not has_run_dry:
             used[event.step] = max(used.get(event.step, 0.0), *event.by_name.values())
         # Winding down shortens the epochs, which hurries a rate that goes by the epoch.
-        has_run_dry |= isinstance(event, RanDry)
+        has_run_dry |= isinstance(event, RanDry) and event.is_training
     for number, calls in by_scheduler.items():
         pace = _pace(calls)
         if pace and (how := _how_spent(calls, pace, forecasts.get(number))):

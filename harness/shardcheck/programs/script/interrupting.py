@@ -1,4 +1,4 @@
-"""The first launch of `--resume`: it keeps its files as they were at a save, and goes on."""
+"""The launches of `--resume`. The first keeps its files as they were at a save, and goes on."""
 
 import time
 from pathlib import Path
@@ -6,11 +6,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardcheck.data.checkpoints import Interrupted
+from shardcheck.data.checkpoints import Interrupted, RatesAhead
 from shardcheck.data.progress import Request
 from shardcheck.launch.groups import cpu_group
 from shardcheck.programs.script.running import RunningScript
-from shardcheck.record.stopping import MOST_SKIPPED_STEPS, StopPolicy
+from shardcheck.record.forecast import rates_ahead
+from shardcheck.record.probes.schedule import SchedulerProbe
+from shardcheck.record.stopping import MOST_SKIPPED_STEPS, StopAfter, StopPolicy
 
 PATIENCE_SECONDS = 30.0
 """How long a script that has not saved by its last compared step may take to do so."""
@@ -40,7 +42,7 @@ class UntilPastASave(StopPolicy):
         return taken >= self._kept_after + self._steps and taken > self._steps
 
     def after_update(self, taken: int, skipped: int) -> None:
-        """Every rank has finished the saves of the step before, and none has begun the next."""
+        """A collective. Each rank has finished the saves of the step before, and begun no other."""
         if taken == self._taken:
             return
         self._taken = taken
@@ -53,8 +55,7 @@ class UntilPastASave(StopPolicy):
         if has_saved and (self._kept_after is None or taken <= self._steps + 1):
             self._kept_after = taken - 1
             self._keep_files(taken - 1 + skipped)
-
-    after_step = after_update
+            _look_ahead(self._script)
 
     def _keep_files(self, step: int) -> None:
         rank = self._script.recorder.rank
@@ -63,6 +64,25 @@ class UntilPastASave(StopPolicy):
             self._script.overlay.copy_layer(str(folder))
             rank.emit(Interrupted(step, str(folder)))
         dist.barrier(cpu_group())
+
+
+class AfterResuming(StopAfter):
+    """Ends the second launch after the compared steps."""
+
+    def __init__(self, script: RunningScript) -> None:
+        super().__init__(script.steps)
+        self._script: RunningScript | None = script
+
+    def after_update(self, taken: int, skipped: int) -> None:
+        if self._script:
+            _look_ahead(self._script)
+            self._script = None
+
+
+def _look_ahead(script: RunningScript) -> None:
+    """Both launches do so after the first update that follows the save."""
+    if script.recorder.rank.index == 0 and (probe := script.recorder.probe(SchedulerProbe)):
+        script.recorder.rank.emit(RatesAhead([rates_ahead(each) for each in probe.schedulers]))
 
 
 def _on_any_rank(*flags: bool) -> list[bool]:

@@ -33,7 +33,7 @@ from shardcheck.programs.script.processes import (
 )
 from shardcheck.programs.script.randomness import announce_draws, repeat_entropy
 from shardcheck.programs.script.running import RunningScript
-from shardcheck.programs.script.saves import SaveWatcher
+from shardcheck.programs.script.save_watcher import SaveWatcher
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.programs.script.trackers import switch_off_trackers
 from shardcheck.record.probes import IN_SCRIPTS
@@ -142,9 +142,9 @@ def _adapt_to_rank(script: RunningScript, note: _AddNote, on_join: Function) -> 
     editing, saving = _on_paths(overlay.for_editing), _on_paths(overlay.for_saving)
 
     def after_step() -> Request:
-        if recorder.stop_policy.request() != "go on":
+        if (request := recorder.stop_policy.request()) != "go on":
             recorder.close_step()  # What the framework does next is no part of the step.
-        return recorder.stop_policy.request()
+        return request
 
     in_script.apply(
         ScriptRank(

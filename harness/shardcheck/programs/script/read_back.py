@@ -22,14 +22,17 @@ from shardcheck.record.fingerprints import fingerprint
 _NOTHING = Region((), ())
 
 
-def read_back(path: str, kind: Format) -> dict[str, Fingerprint]:
-    """The floating-point tensors by key. The keys of nested containers are joined by "/"."""
+def read_back(path: Any, kind: Format) -> dict[str, Fingerprint]:
+    """The floating-point tensors by key. The keys of nested containers are joined by "/".
+
+    `path` may also be a buffer that `torch.save` has written to.
+    """
     read = {"torch": _pickled, "safetensors": _safetensors, "distributed": _distributed}[kind]
     with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
         return dict(read(path))
 
 
-def _pickled(path: str) -> Iterator[tuple[str, Fingerprint]]:
+def _pickled(path: Any) -> Iterator[tuple[str, Fingerprint]]:
     # The file is the script's own, and may hold objects of its classes.
     yield from _walk(torch.serialization.load(path, map_location="cpu", weights_only=False), "")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardcheck.programs.script.files.overlay import Overlay
-from shardcheck.programs.script.saves import SaveWatcher
+from shardcheck.programs.script.save_watcher import SaveWatcher
 from shardcheck.record.recorder import Recorder
 
 

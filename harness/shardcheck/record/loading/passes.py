@@ -26,7 +26,7 @@ from shardcheck.record.loading.samplers import (
 # Two shuffles of a billion samples still have about ten of this many in common.
 _MOST_INDICES = 100_000
 _MOST_STREAMED = 4096
-_SAMPLER_SECONDS, _FORK_SECONDS = 1.0, 4.0
+_SAMPLER_SECONDS, _FORK_SECONDS = 1.0, 8.0
 
 
 class Pass:
@@ -79,8 +79,8 @@ class Pass:
 
     def _fields_of_epoch(self) -> Iterator[dict[str, Any]]:
         """The user's code may fail in a fork, so what needs least of it comes first."""
-        deadline, is_whole = time.monotonic() + _SAMPLER_SECONDS, False
-        while self.is_wanted and not is_whole and time.monotonic() < deadline:
+        deadline, is_whole = time.process_time() + _SAMPLER_SECONDS, False
+        while self.is_wanted and not is_whole and time.process_time() < deadline:
             try:
                 self.add_indices(next(self.rest))
             except StopIteration:

@@ -1,7 +1,7 @@
 """Finds the program's copies of its weights by their values, and follows them from step to step."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class _Weights:
         self._parameters = {n: each for n, each in everything.items() if each.handle.requires_grad}
         weights = (each.weight() for each in everything.values())
         self._storages = {each.untyped_storage().data_ptr() for each in weights if has_values(each)}
+        self._shared: set[int] = set()
         self._values: dict[str, Array] = {}
         self.order = {name: index for index, name in enumerate(everything)}
         self.shapes = {each.shape for each in self._parameters.values()}
@@ -64,6 +65,10 @@ class _Weights:
             for shape, place in _forms_of(parameter):
                 self._by_shape[shape].setdefault(place, []).append(name)
 
+    def leave_out(self, storages: set[int]) -> None:
+        """Entries in these storages count as no copies of their own."""
+        self._shared = storages
+
     def are_apart_from(self, tensor: Tensor) -> bool:
         """Whether it has values of its own. `state_dict()`, for one, may give the weights' own."""
         local = local_part(tensor)
@@ -72,7 +77,7 @@ class _Weights:
 
     def may_be_in(self, tensor: Tensor) -> bool:
         is_known = has_values(tensor) and tuple(tensor.shape) in self._by_shape
-        return is_known and self.are_apart_from(tensor)
+        return is_known and self.are_apart_from(tensor) and _storage(tensor) not in self._shared
 
     def sources_of(self, tensor: Tensor) -> Iterator[_Source]:
         for place, names in self._by_shape[tuple(tensor.shape)].items():
@@ -155,6 +160,7 @@ class CopyProbe(Probe):
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             weights, covered = _Weights(self.inventory), set(map(id, self.inventory.paths))
             found = list(holders())
+            weights.leave_out(_shared_storages(found))
             for holder in found:
                 # A module may be half built, and a tensor of a kind that cannot be read.
                 with contextlib.suppress(Exception):
@@ -193,6 +199,26 @@ class CopyProbe(Probe):
         for key, source in _recognise(unknown, weights, taken):
             known.setdefault(key, (tensors[key].shape, []))[1].append(source)
         return [(each, tensors[key]) for key, (_, sources) in known.items() for each in sources]
+
+
+def _storage(tensor: Tensor) -> int:
+    return local_part(tensor).untyped_storage().data_ptr()
+
+
+def _shared_storages(found: list[Holder]) -> set[int]:
+    """Those of a module's parameters, and those that several containers hold.
+
+    Without FSDP a copy's state dict shares the copy's memory and follows it. With FSDP it does not.
+    """
+    counts = Counter[int]()
+    for holder in found:
+        with contextlib.suppress(Exception):
+            is_module = issubclass(type(holder.owner), nn.Module)
+            own = vars(holder.owner)["_parameters"].values() if is_module else ()
+            parameters = {_storage(each) for each in own if each is not None and has_values(each)}
+            entries = {_storage(each) for each in holder.tensors.values() if has_values(each)}
+            counts.update([*parameters, *parameters, *entries])
+    return {storage for storage, count in counts.items() if count > 1}
 
 
 def _recognise(

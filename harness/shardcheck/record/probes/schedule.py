@@ -71,6 +71,10 @@ class SchedulerProbe(Probe):
         self._watch(LRScheduler)
         override(LRScheduler, "__init_subclass__", classmethod(subclassed))
 
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        return [each.scheduler for each in self._watched.values()]
+
     def _watch(self, kind: type[LRScheduler]) -> None:
         """A subclass that overrides `step`, as ReduceLROnPlateau does, need not call its base's."""
         if isinstance(vars(kind).get("step"), FunctionType):

@@ -1,5 +1,6 @@
 """Sees what a script saves, and reads each file back before the script can change it again."""
 
+import io
 import os
 import threading
 from collections.abc import Callable
@@ -31,10 +32,13 @@ class SaveWatcher:
         is_nested = getattr(self._thread, "is_saving", False)
         if state is None or state.progress == Progress(0, 0) or is_nested:
             return write()
-        if not (self._rank.is_this_process and isinstance(path, str | os.PathLike)):
+        if not (self._rank.is_this_process and isinstance(path, str | os.PathLike | io.BytesIO)):
             return write()
-        path = os.path.realpath(path)
-        fact = Written(state.progress, state.may_precede_update, path, kind, user_lines())
+        buffer = path if isinstance(path, io.BytesIO) else None
+        name = f"rank {self._rank.index}'s buffer"
+        if not isinstance(path, io.BytesIO):
+            name = os.path.realpath(path)
+        fact = Written(state.progress, state.may_precede_update, name, kind, user_lines())
         self._thread.is_saving = True
         self._rank.emit(Saving(is_over=False))
         try:
@@ -46,16 +50,16 @@ class SaveWatcher:
                     self._rank.emit(replace(fact, write_error=_first_line(error)))
                     raise
                 if reads:
-                    self._rank.emit(self._read(fact, state))
+                    self._rank.emit(self._read(fact, state, buffer))
             return result
         finally:
             self._thread.is_saving = False
             self._rank.emit(Saving(is_over=True))
 
-    def _read(self, fact: Written, state: TrainingStateProbe) -> Written:
+    def _read(self, fact: Written, state: TrainingStateProbe, buffer: io.BytesIO | None) -> Written:
         state.is_reading_back = True
         try:
-            found = read_back(fact.path, fact.format)
+            found = read_back(io.BytesIO(buffer.getvalue()) if buffer else fact.path, fact.format)
         except Exception as error:  # Unpickling runs the user's code, and may raise anything.
             return replace(fact, read_error=_first_line(error))
         finally:

@@ -20,6 +20,8 @@ class Save:
 
     files: dict[str, tuple[int, Written]] = field(default_factory=dict)
     """With the rank that wrote each. Of ranks that overwrite each other, the lowest counts."""
+    rivals: list[tuple[int, Written]] = field(default_factory=list)
+    """What the other ranks wrote to one of these paths."""
 
     @property
     def first(self) -> Written:
@@ -72,9 +74,11 @@ def saves_of(trace: Trace) -> list[Save]:
     for rank in range(trace.world_size):
         for file in trace.whole.of_rank(rank, Written):
             key = file.progress, file.lines, _family(file.path)
-            files = saves.setdefault(key, Save()).files
-            if files.get(file.path, (rank,))[0] == rank:
-                files[file.path] = rank, file
+            save = saves.setdefault(key, Save())
+            if save.files.get(file.path, (rank,))[0] == rank:
+                save.files[file.path] = rank, file
+            elif not (file.write_error or file.read_error):
+                save.rivals.append((rank, file))
     return sorted(saves.values(), key=lambda save: save.progress)
 
 
