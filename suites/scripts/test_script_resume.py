@@ -32,6 +32,8 @@ def test_a_correct_job_resumes(flag, resume):
     ("flag", "severity", "words"),
     [
         ("schedule", "error", "The learning rate is lost on resuming\nAt step 5 it is 0.005"),
+        pytest.param("slow-schedule", "error", "more calls of the scheduler", marks=slow),
+        pytest.param("average", "warning", "`average` is not what it was", marks=slow),
         pytest.param("weights", "error", "The weights are lost", marks=slow),
         pytest.param("optimizer", "error", "The optimizer's state is lost", marks=slow),
         pytest.param("data", "warning", "Step 4 gets the batches of step 1 again", marks=slow),

@@ -81,6 +81,13 @@ def test_the_end_of_a_script_downloads_and_sends_nothing(monkeypatch):
         assert any(words in note for note in report.notes), str(report)
 
 
+@pytest.mark.slow
+def test_a_part_that_a_shortened_epoch_may_have_skipped_is_not_claimed():
+    report = check("job_habits.py", "runs_many_epochs")
+
+    assert (report.reached, report.not_checked[0]) == (("saving", "end"), "evaluation"), str(report)
+
+
 def test_no_finish_ends_at_the_last_compared_step(cli, tmp_path):
     script, file = FOLDER / "job_faults.py", tmp_path / "report.json"
     done = cli("run", "--no-finish", "--steps=2", "--json", file, script, "evaluates_on_one_rank")

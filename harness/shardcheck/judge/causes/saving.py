@@ -1,6 +1,7 @@
 """Mistakes in what a script saves. See [Note: What a save must hold]."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from shardcheck.data.facts import Wrapped
@@ -8,6 +9,7 @@ from shardcheck.data.parallelism import Parallelism
 from shardcheck.data.progress import Unfinished
 from shardcheck.judge.agreement import first_split
 from shardcheck.judge.cause import Diagnosis, Symptom, cause
+from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, ranks_named, subject
 from shardcheck.judge.restoring import lost_in_the_run, lost_on_resuming
@@ -119,11 +121,17 @@ def saved_shard(evidence: Evidence) -> Iterator[Diagnosis]:
     fix="take the state dict from the wrapped model, at the time of each save.",
 )
 def saved_stale(evidence: Evidence) -> Iterator[Diagnosis]:
-    if found := _first_flawed(evidence, "untrained", "unrelated"):
-        contents, names = found[0], _names(found[1])
-        how = "as before the first step" if found[1][0].kind == "untrained" else "a new model's"
-        detail = f"{subject(names, 'is', 'are')} {how}."
-        yield _diagnosis(contents, "holds untrained weights", detail, names)
+    if found := _first_flawed(evidence, "untrained"):
+        names = _names(found[1])
+        detail = f"{subject(names, 'is', 'are')} as before the first step."
+        yield _diagnosis(found[0], "holds untrained weights", detail, names)
+    elif found := _first_flawed(evidence, "unrelated"):
+        names = _names(found[1])
+        detail = f"{subject(names, 'has', 'have')} no likeness to what was trained."
+        fix = (
+            "see how the saved model gets its weights: does each key load, each shard in its place?"
+        )
+        yield _diagnosis(found[0], "does not hold the trained weights", detail, names, fix=fix)
     elif diagnosis := _untrained_in_both_runs(evidence):
         yield diagnosis
     elif found := _first_flawed(evidence, "earlier"):
@@ -242,8 +250,8 @@ def saved_names(evidence: Evidence) -> Iterator[Diagnosis]:
 
 @cause(
     "save-fails",
-    mistake="Saving raises under FSDP, as safetensors does for a DTensor, and the script catches "
-    "the error and trains on. Or it writes views of memory that FSDP has freed.",
+    mistake="Saving raises under FSDP, as safetensors does for a DTensor. The job crashes, or "
+    "catches the error and trains on. Or it writes views of memory that FSDP has freed.",
     evidence="The reference saves its weights at a step at which the FSDP run saves none, or a "
     "file that cannot be read.",
     fix=_GATHER,
@@ -256,6 +264,11 @@ def save_fails(evidence: Evidence) -> Iterator[Diagnosis]:
             detail = f"Loading it raises {contents.save.read_error}"
             yield _diagnosis(contents, "cannot be read", detail, fix=fix)
             return
+    if crashed := _crashed_in(evidence):
+        detail = f"Only with FSDP, the save raises {crashed.save.write_error}"
+        diagnosis = _diagnosis(crashed, "is not written", detail, fix=fix)
+        yield replace(diagnosis, explains={"completes"})
+        return
     wanted = next((e for e in evidence.saves_of_the_reference if _is_skipped(e, evidence)), None)
     if wanted is None:
         return
@@ -266,6 +279,16 @@ def save_fails(evidence: Evidence) -> Iterator[Diagnosis]:
         detail = "Only with FSDP, the script skips this save or hides an error."
         fix = "see what keeps the script from that line: let any exception there through."
     yield _diagnosis(wanted, "is not written", detail, fix=fix)
+
+
+def _crashed_in(evidence: Evidence) -> Contents | None:
+    """The save whose error has ended the FSDP run, if the reference makes it."""
+    found = culprit(evidence.fsdp)
+    for each in evidence.saves if found else ():
+        error, reference = each.save.write_error, each.reference
+        if error and found and found[1].error.startswith(error) and reference and reference.held:
+            return each
+    return None
 
 
 def _is_skipped(wanted: Contents, evidence: Evidence) -> bool:

@@ -50,9 +50,9 @@ class DryLoaders:
         self.stop()
         patch(_BaseDataLoaderIter, "__next__", self._next_batch)
 
-    def start(self, seconds_of_a_step: float) -> None:
+    def start(self) -> None:
         self._started_at: float | None = time.monotonic()
-        self._train_until = _TRAIN_UNTIL - _STEPS_FOR_THE_REST * seconds_of_a_step
+        self._compared_steps = self._steps
 
     def stop(self) -> None:
         self._started_at, self._cut_epochs, self._has_cut_an_evaluation = None, 0, False
@@ -97,7 +97,9 @@ class DryLoaders:
         if iterator._num_yielded <= self._batches_in_a_step:
             return None
         if is_training:
-            return self._cut_epochs > 0 or elapsed > self._train_until
+            steps = self._steps - self._compared_steps
+            for_the_rest = _STEPS_FOR_THE_REST * elapsed / steps if steps else 0.0
+            return self._cut_epochs > 0 or elapsed + for_the_rest > _TRAIN_UNTIL
         is_long = time.monotonic() - self._passes[iterator].started_at > _SECONDS_FOR_EVALUATION
         return self._has_cut_an_evaluation or is_long or elapsed > _EVALUATE_UNTIL
 

@@ -14,9 +14,6 @@ second model from the same state. Their events stay out of a `Trace`, except thr
 ranks of both runs must end a loop at the same batch, so they go by the first rank's clock.
 """
 
-import itertools
-import statistics
-import time
 from collections.abc import Collection
 from weakref import WeakSet
 
@@ -43,8 +40,7 @@ class WindDown(StopPolicy):
     def start_next_model(self) -> None:
         self.is_winding_down = False
         self._models += 1
-        self._updated_at: list[float] = []
-        """When each compared step was taken."""
+        self._taken = 0
         self._loaders.stop()
 
     def is_due(self, taken: int, skipped: int) -> bool:
@@ -65,7 +61,7 @@ class WindDown(StopPolicy):
     def before_backward(self, called: Collection[nn.Module]) -> None:
         self._backward_passes += 1
         # A model that starts late among the compared steps gets steps of its own afterwards.
-        if len(self._updated_at) <= self._steps // 2:
+        if self._taken <= self._steps // 2:
             for module in called:
                 self._trained.update(_trainable_parts(module))
 
@@ -73,15 +69,11 @@ class WindDown(StopPolicy):
         if not self._backward_passes:  # This step has been counted already.
             return
         self._loaders.after_update(self._backward_passes)
-        self._backward_passes = 0
-        if self.is_winding_down:
-            return
-        self._updated_at.append(time.monotonic())
-        if taken >= self._steps:
+        self._backward_passes, self._taken = 0, taken
+        if taken >= self._steps and not self.is_winding_down:
             self.is_winding_down = True
             self._emit(WindingDown(taken + skipped))
-            durations = [end - start for start, end in itertools.pairwise(self._updated_at)]
-            self._loaders.start(statistics.median(durations or [1.0]))
+            self._loaders.start()
 
 
 def _trainable_parts(model: nn.Module) -> list[nn.Module]:
