@@ -41,13 +41,14 @@ class Contents:
     @cached_property
     def _shards(self) -> dict[tuple[int, int], tuple[str, Fingerprint]]:
         """The ranks' parts of the trained weights, by digest and size."""
-        names, found = {each.name for each in self.live}, {}
+        names = {each.name for each in self.live}
+        found: dict[tuple[int, int], tuple[str, Fingerprint]] = {}
         for step in self._steps:
             for _, state in self.history.states_at(step):
                 for name, part in state.weights.items():
                     # FSDP1 may leave a weight whole on one rank, but flattened.
                     if name in names and part.numel and (self.is_per_rank or not part.is_whole):
-                        found[part.digest, part.numel] = name, part
+                        found.setdefault((part.digest, part.numel), (name, part))
         return found
 
     @cached_property

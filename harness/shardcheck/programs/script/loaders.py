@@ -18,11 +18,11 @@ from shardcheck.record.loading.loop import trains_on_every_batch
 from shardcheck.record.recorder import Recorder
 
 # These count from the last compared step, and lie within the watchdog's budget.
-_TRAIN_UNTIL = 4.0
+_TRAIN_UNTIL = 3.5
 """Less the time of `_STEPS_FOR_THE_REST`. A fast job may get to a save that is due in 100 steps."""
 _STEPS_FOR_THE_REST = 15
-_EVALUATE_UNTIL = 5.5
-_EMPTY_EPOCHS_FROM = 4.5
+_EVALUATE_UNTIL = 5.0
+_EMPTY_EPOCHS_FROM = 4.0
 _SECONDS_FOR_EVALUATION = 2.0
 _SHORT_EPOCHS = 3
 """At least this many epochs keep a step. A script may divide by the number of their batches."""

@@ -1,6 +1,7 @@
 """Reads from the user's source whether a loop takes every batch that its loader has."""
 
 import ast
+import functools
 import linecache
 from types import CodeType
 
@@ -8,6 +9,7 @@ _WAYS_OUT = (ast.Break, ast.Continue, ast.Return, ast.Yield)
 _LIMITERS = frozenset({"cycle", "islice", "takewhile", "zip", "zip_longest"})
 
 
+@functools.cache
 def trains_on_every_batch(code: CodeType, line: int) -> bool:
     """Whether that line is a `for` which only the end of its loader can end."""
     if not _LIMITERS.isdisjoint(code.co_names):
