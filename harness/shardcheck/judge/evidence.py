@@ -240,14 +240,23 @@ class Evidence:
         """The first mismatch. Later ones may merely follow from it."""
         return self.mismatches[0] if self.mismatches else None
 
+    @cached_property
+    def whole(self) -> "Evidence":
+        """With the steps that were taken while the script wound down."""
+        return replace(self, leader=self.leader.whole, reference=self.reference.whole)
+
     @property
     def late_divergence(self) -> Mismatch | None:
         """The first mismatch while the script wound down, if the model was used after it."""
-        late = replace(self, leader=self.leader.whole, reference=self.reference.whole)
-        if not self.leader.has_wound_down or (first := late.divergence) is None:
+        if not self.leader.has_wound_down or (first := self.whole.divergence) is None:
             return None
-        end = late.leader.first(LastLineRun)
-        last = end.closed_steps if end else len(late.leader.steps)
+        end = self.leader.whole.first(LastLineRun)
+        last = end.closed_steps if end else len(self.leader.whole.steps)
+        # An export may merge adapters into its gathered weights. In the reference those are the
+        # model's own.
+        is_saved = any(each.save.progress.steps == first.step for each in self.saves)
+        if is_saved and not first.is_of_gradients:
+            return None
         return first if len(self.leader.steps) < first.step <= last else None
 
     @property
@@ -305,7 +314,10 @@ class Evidence:
     def saves_of_the_reference(self) -> list[Contents]:
         if self.unmirrored or self.reference.whole.first(Unmirrored):
             return []
-        return contents_of(self.reference, History(self.job.reference.whole))
+        saves = contents_of(self.reference, History(self.job.reference.whole))
+        # Once the runs have come apart, their files may well differ.
+        first = self.whole.divergence
+        return [e for e in saves if first is None or e.save.progress <= (self.model, first.step)]
 
     # Sets of parameters, by FQN.
 

@@ -159,14 +159,18 @@ def _beside_the_reference(ours: Contents, theirs: Contents) -> Iterator[tuple[st
                 yield key, Flaw("missing", name)
         elif key not in ours.held:
             # A cast to 16 bits may make an average look like the live weight in one run only.
-            should_be_live = live and expected.epsilon <= _FP32_EPSILON
+            should_be_live = _is_as_updated(theirs, key) and expected.epsilon <= _FP32_EPSILON
             if should_be_live or (has_run_alike and not _is_alike(found, expected)):
                 yield key, Flaw(_kind_of_values(ours, key), name)
-        elif not any(each in ours.trained for each in ours.held[key]):
+        elif not _is_as_updated(ours, key):
             # The model holds these values, but not from an update: a load may have spoilt them.
             is_spoilt = has_run_alike and not _is_alike(found, expected)
             if is_spoilt:
                 yield key, Flaw("other", name)
+
+
+def _is_as_updated(contents: Contents, key: str) -> bool:
+    return any(each in contents.trained for each in contents.held.get(key, ()))
 
 
 def _kind_of_values(contents: Contents, key: str) -> FlawKind:

@@ -70,7 +70,7 @@ class DryLoaders:
             name = self._steps, self._passes_since_a_step
             self._passes[iterator] = _Pass(name, time.monotonic())
         current = self._passes[iterator]
-        if self._started_at is None or not _expects_the_end(consumer := _consumer()):
+        if self._started_at is None or not _expects_the_end():
             return original(iterator)
         is_training = self._steps > current.name[0]
         is_due = self._is_due(iterator, is_training, time.monotonic() - self._started_at)
@@ -81,6 +81,7 @@ class DryLoaders:
         if is_training:
             self._cut_epochs, self._dataset = self._cut_epochs + 1, iterator._dataset
         self._has_cut_an_evaluation |= not is_training
+        consumer = _frames_to_the_consumer()[-1]
         is_whole = runs_users_code(consumer)
         is_whole = is_whole and trains_on_every_batch(consumer.f_code, consumer.f_lineno)
         rank.emit(RanDry(current_user_line(), _length(iterator), is_training, is_whole))
@@ -122,10 +123,6 @@ def _frames_to_the_consumer() -> list[FrameType]:
     return frames[: last + 1]
 
 
-def _consumer() -> FrameType:
-    return _frames_to_the_consumer()[-1]
-
-
 def _is_cycled() -> bool:
     """Whether code on the way may start the loader again, and would spin on empty epochs."""
     *between, consumer = _frames_to_the_consumer()
@@ -136,8 +133,12 @@ def _is_a_for_loop(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
 
 
-def _expects_the_end(consumer: FrameType) -> bool:
+def _expects_the_end() -> bool:
     """False if the user's code calls `next` for this batch, and would crash without one."""
-    if not runs_users_code(consumer) or "StopIteration" in consumer.f_code.co_names:
+    *between, consumer = _frames_to_the_consumer()
+    names = consumer.f_code.co_names
+    if not runs_users_code(consumer) or _is_a_for_loop(consumer) or "next" not in names:
         return True
-    return _is_a_for_loop(consumer)
+    # An iterator of the user's that catches the end starts the next epoch by itself.
+    own = [consumer, *filter(runs_users_code, between)]
+    return any("StopIteration" in frame.f_code.co_names for frame in own)
