@@ -52,4 +52,7 @@ trainer.fit(Language(), torch.utils.data.DataLoader(torch.randint(50, (64, 8)), 
 def test_trainer(run, strategy, fault, monkeypatch):
     Path("train.py").write_text(SCRIPT.format(strategy))
     monkeypatch.syspath_prepend(Path.cwd())
-    run("", "train", fault=fault)
+    report = run("", "train", fault=fault)
+
+    if not fault:
+        assert (report["reached"], report["checks"]["saved"]) == (["saving", "end"], "pass")

@@ -23,6 +23,15 @@ def test_the_debug_model(run, data, fault):
     run(launcher, "torchtitan.train", f"{DEBUG_MODEL} --training.seq-len 128", fault=fault)
 
 
+def test_it_is_asked_to_save_and_resumes(run, data):
+    data("text")
+    flags = f"{DEBUG_MODEL} --training.seq-len 128 --training.steps 600 --checkpoint.enable"
+    report = run("--resume --nproc_per_node=2", "torchtitan.train", flags)
+
+    assert report["reached"] == ["saving", "resuming", "end"]
+    assert report["checks"]["saved"] == report["checks"]["resume"] == "pass"
+
+
 MESHES = {
     "TP": (4, "--parallelism.tensor-parallel-degree 2 --training.seq-len 128"),
     # Each rank's half is split again, into blocks of 128 tokens.

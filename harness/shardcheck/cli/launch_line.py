@@ -91,9 +91,9 @@ def _unknown_flag(
     word: str, own: Mapping[str, bool], torchrun: Mapping[str, bool], accelerate: Mapping[str, bool]
 ) -> BadInput:
     name = word.partition("=")[0]
-    cause = f"{name} is no flag of shardcheck run, or of the installed torchrun or accelerate."
+    cause = f"{name} is no flag of this command, or of the installed torchrun or accelerate."
     if not accelerate:
-        cause = f"{name} is no flag of shardcheck run or torchrun, and accelerate is not installed."
+        cause = f"{name} is no flag of this command or torchrun, and accelerate is not installed."
     fix = "the script's own flags go after its name."
     # The leading dashes would make any two flags look alike.
     stems = {flag.lstrip("-"): flag for flag in (*accelerate, *torchrun, *own)}
