@@ -171,6 +171,7 @@ class Recorder:
             self.rank.end(Ending("finished"))
 
     def finish(self) -> None:
+        self.rank.thread = threading.current_thread()  # A thread that held the loop has ended.
         self.rank.emit(LastLineRun(self._closed_steps))
         if not self._closed_steps and self._step.losses:
             # No step was seen. Counting one shows whether the weights change without FSDP.
