@@ -95,8 +95,9 @@ def _doubt_about_a_script(resumption: Resumption) -> str | None:
     if found := culprit(second):
         is_lookup = found[1].error.startswith(("FileNotFoundError", "SystemExit"))
         how = in_one_line(second, *found)
-        if found[1].kind == "timeout" or needs_a_gpu(second, found[1]):
-            return f"The second launch cannot be checked on this machine. {how}"
+        is_ours = found[1].kind == "timeout" or found[1].error.startswith("NotSent")
+        if is_ours or needs_a_gpu(second, found[1]):
+            return f"The second launch cannot be checked here. {how}"
         if is_lookup or not has_loaded(resumption):
             return f"The second launch failed before it had loaded the save. {files} {how}"
         return None

@@ -19,6 +19,8 @@ class StopPolicy:
     """
 
     is_winding_down = False
+    may_reach_the_end = False
+    """Whether the script has been let past the steps that the user asked for, for good."""
 
     def is_due(self, taken: int, skipped: int) -> bool:
         """Whether the rank ends after that many steps."""

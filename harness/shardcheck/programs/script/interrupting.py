@@ -47,6 +47,7 @@ class UntilPastASave(StopPolicy):
             return
         self._taken = taken
         if taken == self._steps:
+            self.may_reach_the_end = True
             self._give_up_at = time.monotonic() + PATIENCE_SECONDS
         files, self._seen_files = self._seen_files, self._script.saves.files_with_tensors
         has_saved, self._has_given_up = _on_any_rank(
@@ -76,7 +77,7 @@ class AfterResuming(StopAfter):
     def after_update(self, taken: int, skipped: int) -> None:
         if self._script:
             _look_ahead(self._script)
-            self._script = None
+            self._script, self.may_reach_the_end = None, True
 
 
 def _look_ahead(script: RunningScript) -> None:

@@ -98,17 +98,11 @@ class ScriptProgram:
         _crash_with_the_training_thread(recorder)
         launch_in_place(self.command.launch, rank, note, share_files, initial_rng_state.restore)
         watch_variables(rank, note)
-        # A second launch may reach the script's end within its steps.
-        withhold(_is_past(recorder, 1 if self.files else self.steps), note)
+        withhold(lambda: recorder.stop_policy.may_reach_the_end, note)
         with size_limit:
             run_as_main(self.command)
         # Like the interpreter, wait for the threads that are no daemons: one may hold the loop.
         threading._shutdown()  # type: ignore[attr-defined]
-
-
-def _is_past(recorder: Recorder, steps: int) -> Callable[[], bool]:
-    state = recorder.probe(TrainingStateProbe)
-    return lambda: state is not None and state.progress >= (0, steps)
 
 
 def _take_over(layer: str, target: Path, rank: Rank) -> None:

@@ -71,7 +71,7 @@ class WindDown(StopPolicy):
         self._loaders.after_update(self._backward_passes)
         self._backward_passes, self._taken = 0, taken
         if taken >= self._steps and not self.is_winding_down:
-            self.is_winding_down = True
+            self.is_winding_down = self.may_reach_the_end = True
             self._emit(WindingDown(taken + skipped))
             self._loaders.start()
 
