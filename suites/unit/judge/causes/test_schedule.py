@@ -119,7 +119,7 @@ def test_a_schedule_that_ends_long_before_the_job_is_named(case, says):
         assert says in case.finding().message
 
 
-@pytest.mark.parametrize(("facts", "findings"), [([], 1), ([RanDry(None, 100)], 0)])
+@pytest.mark.parametrize(("facts", "findings"), [([], 1), ([RanDry(None, 100, True, True)], 0)])
 def test_a_rate_by_hand_counts_only_while_epochs_are_whole(facts, findings):
     case = Case(steps=8)
     case.fsdp.saw(*facts)
