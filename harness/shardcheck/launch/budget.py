@@ -6,7 +6,7 @@ import time
 
 from shardcheck.data.progress import NextModel, Saving, WindingDown
 
-_SECONDS = 7.5
+_SECONDS = 9.0
 """Beside the script's own saves. Telling a hang at the last moment takes up to 2 s more."""
 _MOST_STRETCH = 4
 
