@@ -18,6 +18,7 @@ from fixtures.faults import ENTRIES
 from fixtures.scripts import check
 from fixtures.scripts.catalogue import BY_SCRIPT
 from fixtures.sharding import Kit
+from fixtures.stages import STAGES
 from shardcheck import verify
 
 COLUMNS = ("faults", "caught", "cause right", "false alarms on twins", "caught by loss alone")
@@ -39,10 +40,19 @@ def is_alarm(name, report):
     return alarm
 
 
+def is_labelled(fault, report):
+    """`benchmark_origins.py` must know each fault that makes the runs differ."""
+    differs = any(distance > 1 for row in report.differences.values() for distance in row)
+    if differs and fault not in STAGES:
+        print(f"{fault} makes the runs differ, and is not in fixtures/stages.py", file=sys.stderr)
+    return not differs or fault in STAGES
+
+
 def score_fault(index):
     entry = ENTRIES[index]
     report, twin = verify(entry.faulty()), verify(entry.fixed())
     caught, named = entry.is_caught(report), entry.is_named(report)
+    named &= is_labelled(entry.build.__name__, report)
     if not (caught and named):
         print(f"Missed {entry.id}\n{report}", file=sys.stderr)
     scores = 1, caught, named, is_alarm(entry.id, twin), loss_alone_objects(report)
@@ -51,7 +61,7 @@ def score_fault(index):
 
 def score_script(script, name, expected):
     report, twin = (check(script, name, *flags, fsdp_optional=True) for flags in ([], ["--fixed"]))
-    if not (named := expected.is_named(report)):
+    if not (named := expected.is_named(report) & is_labelled(name, report)):
         print(f"Missed {name}\n{report}", file=sys.stderr)
     scores = 1, bool(report.findings), named, is_alarm(name, twin), loss_alone_objects(report)
     return f"`{script}`", dict(zip(COLUMNS, scores, strict=True))

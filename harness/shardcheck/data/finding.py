@@ -4,6 +4,22 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Severity = Literal["error", "warning"]
+Stage = Literal[
+    "first-weights",
+    "inputs",
+    "gathered-weights",
+    "buffer",
+    "output",
+    "loss",
+    "backward",
+    "reduction",
+    "gradient-write",
+    "optimizer-state",
+    "update",
+    "weight-write",
+    "copy",
+]
+"""The part of a step in which the first wrong value arises."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +40,8 @@ class Finding:
     check: str
     severity: Severity
     message: str
-    fix: str
+    fix: str = ""
+    """Empty unless the cause is known."""
     cause: str | None = None
     """The id that `shardcheck explain` takes. None if the cause is not known."""
     parameters: tuple[str, ...] = ()
@@ -34,6 +51,9 @@ class Finding:
     """One line for each failure of a check that this fault explains."""
     location: Location | None = None
     traceback: str | None = None
+    stage: Stage | None = None
+    fix_checked: bool = False
+    """The check was run again with the fix, and passed."""
 
     @property
     def headline(self) -> str:

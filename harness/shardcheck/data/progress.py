@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardcheck.data.finding import Location
 
-Stage = Literal["evaluation", "saving", "resuming", "end"]
+JobPart = Literal["evaluation", "saving", "resuming", "end"]
 """The parts of a job beside its training steps."""
 Request = Literal["go on", "save", "stop"]
 """What a framework's loop is asked for after a step. It evaluates and saves before it stops."""

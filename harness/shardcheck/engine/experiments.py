@@ -4,17 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from shardcheck.data.configuration import Change
 from shardcheck.data.events import RankLog
-from shardcheck.data.facts import StepCollectives, Unmirrored
+from shardcheck.data.facts import Note, StepCollectives, Unmirrored
 from shardcheck.data.forward import TensorParallel
 from shardcheck.data.gradients import NotTaped, Replayed, Taped
 from shardcheck.data.parallelism import Parallelism, combined
 from shardcheck.data.trace import Step, Trace
 from shardcheck.engine.compiling import with_compilation
+from shardcheck.engine.fix_trials import with_checked_fixes
 from shardcheck.errors import BadInput, InternalError
 from shardcheck.judge.causes.gradients import may_clip_by_hand
 from shardcheck.judge.endings import culprit, describe
-from shardcheck.judge.evidence import Evidence, Expectations, Resumption
+from shardcheck.judge.evaluation import wrong_evaluation_at
+from shardcheck.judge.evidence import Evidence, Expectations, Resumption, Trail
+from shardcheck.judge.origin.findings import step_to_retrace
 from shardcheck.judge.scope import with_next_model
 from shardcheck.judge.true_gradient import overall_factor
 from shardcheck.judge.verdict import judge, needs_control
@@ -30,6 +34,7 @@ from shardcheck.plan.describe import plan_from
 from shardcheck.programs.magnified import Magnified
 from shardcheck.programs.program import Program, Run
 from shardcheck.programs.replay import ReplayTapes
+from shardcheck.programs.retraced import Retraced
 from shardcheck.programs.scenario.program import (
     FirstStep,
     Restored,
@@ -80,11 +85,18 @@ class Check:
     extras: Sequence[Experiment] = ()
     whole_program: Program | None = None
     """`program` without its stop, for the runs that are to reach a script's end."""
+    change: Change | None = None
+    """Set if this check only tries a fix."""
 
     @property
     def taped_steps(self) -> int:
         """A scenario is checked again and again, so where it has a reference its tape is short."""
         return taper.STEPS if self.expected.is_script else 2
+
+    def reaching(self, model: int, step: int) -> Program:
+        """The shorter of the two programs that gets to this step of this model."""
+        is_late = model or step > self.expected.steps
+        return self.whole_program if is_late and self.whole_program else self.program
 
     def run(self, placement: Placement) -> Report:
         placement = replace(
@@ -101,6 +113,11 @@ class Check:
                 report = with_next_model(
                     report, _judged(runner, runs.of_model(index), [_replay])[1]
                 )
+        if self.change:
+            return report
+        report = with_checked_fixes(
+            report, evidence, lambda change: replace(self, change=change).run(placement)
+        )
         if self.options.compile:
             eager = replace(self, options=replace(self.options, compile=None))
             report = with_compilation(report, evidence, partial(eager.run, placement))
@@ -117,13 +134,27 @@ class Check:
 def _judged(
     runner: "Runner", evidence: Evidence, experiments: Sequence[Experiment]
 ) -> tuple[Evidence, Report]:
-    for experiment in (*experiments, _control):
+    for experiment in experiments:
         evidence = experiment(runner, evidence)
-    report = judge(evidence, runner.blank_report)
+    evidence, report = _explained(runner, evidence)
     # Later steps earn no pass, but a fault that has shown in one of them is not kept back.
     if not report.has_errors and (late := evidence.late_divergence):
-        longer = judge(_control(runner, evidence.through(late.step)), runner.blank_report)
+        longer = _explained(runner, evidence.through(late.step))[1]
         report = longer if longer.has_errors else report
+    return evidence, report
+
+
+def _explained(runner: "Runner", evidence: Evidence) -> tuple[Evidence, Report]:
+    """Judges the evidence, with the further runs that its findings call for."""
+    report = judge(evidence, runner.blank_report)
+    if runner.check.change:  # Only the verdict counts.
+        return evidence, report
+    if needs_control(report):
+        evidence = _control(runner, evidence)
+        report = judge(evidence, runner.blank_report)
+    if not runner.check.options.compile and (step := step_to_retrace(evidence, report.findings)):
+        evidence = _retrace(runner, evidence, step)
+        report = judge(evidence, runner.blank_report)
     return evidence, report
 
 
@@ -202,14 +233,25 @@ def _train_mode(runner: "Runner", evidence: Evidence) -> Evidence:
 
 def _control(runner: "Runner", evidence: Evidence) -> Evidence:
     """Is a difference that has no known cause there between two runs without FSDP too?"""
-    if not needs_control(judge(evidence, runner.blank_report)):
-        return evidence
-    check, steps = runner.check, len(evidence.fsdp.steps)
-    is_late = evidence.model or steps > check.expected.steps
-    program = check.whole_program if is_late and check.whole_program else check.program
+    steps = len(evidence.fsdp.steps)
+    program = runner.check.reaching(evidence.model, max(steps, wrong_evaluation_at(evidence) or 0))
     label = "checking that the program is repeatable"
     control = runner.side_by_side(label, Run(program, plain=True), program)
     return replace(evidence, control=control.of_model(evidence.model).through(steps))
+
+
+def _retrace(runner: "Runner", evidence: Evidence, step: int) -> Evidence:
+    """Which value is the first to go wrong?"""
+    # What the program does after an update counts as part of that step.
+    program = Retraced(runner.check.reaching(evidence.model, step + 1), evidence.model, step)
+    try:
+        runs = runner.side_by_side("finding the first wrong value", Run(program), program)
+    except InternalError as error:  # The failure stands without its origin.
+        reason = str(error).strip().splitlines()[-1]
+        note = Note(f"The search for the first wrong value failed: {reason}")
+        evidence.fsdp.whole.ranks[0].events.append(note)
+        return evidence
+    return replace(evidence, trail=Trail(runs.of_model(evidence.model), step))
 
 
 @dataclass(frozen=True)
@@ -255,7 +297,7 @@ class Runner:
             placement = replace(placement, backend="gloo", world_size=1, gpus=placement.gpus[:1])
         (replay,) = replace(self, placement=placement).launch("replaying", ReplayTapes(files))
         if found := culprit(replay):
-            how = describe(replay, *found)[0].partition("\n")[0].removeprefix("Rank 0 ")
+            how = describe(replay, *found).partition("\n")[0].removeprefix("Rank 0 ")
             replay.ranks[0].events.append(NotTaped(f"its replay failed ({how})"))
         return replay
 
@@ -272,6 +314,9 @@ class Runner:
                 steps += 1
                 announce(f"{label}: step {steps}")
 
+        if change := self.check.change:
+            label = f"trying a fix: {label}"
+            runs = tuple(replace(r, change=change) if isinstance(r, Run) else r for r in runs)
         announce(label)
         if isinstance(backend := self.check.options.compile, str):
             runs = tuple(

@@ -10,7 +10,13 @@ from packaging.version import Version
 
 from shardcheck.data.libraries import Library, register
 from shardcheck.errors import BadInput
-from shardcheck.integrations.hooks import ScriptRank, in_reference, in_script
+from shardcheck.integrations.hooks import (
+    Configuring,
+    ScriptRank,
+    in_reference,
+    in_script,
+    when_configuring,
+)
 from shardcheck.patching import (
     Function,
     patch,
@@ -82,6 +88,17 @@ def init_plugin_on_cpu(post_init: Function, plugin: Any) -> None:
 def _use_fsdp_without_a_gpu(_accelerate: Any, rank: ScriptRank) -> None:
     if not rank.has_gpu:
         enable_accelerate_on_cpu()
+
+
+@when_configuring("accelerate.utils.dataclasses")
+def _amend_plugin(dataclasses: Any, configuring: Configuring) -> None:
+    def init(original: Function, plugin: Any, /, *args: Any, **kwargs: Any) -> None:
+        # What the plugin is not given, it reads from the variables that the config has set.
+        has_config = os.environ.get("ACCELERATE_USE_FSDP") == "true" and not (args or kwargs)
+        values = configuring.values_for("accelerate config" if has_config else "accelerate plugin")
+        original(plugin, *args, **{**kwargs, **values})
+
+    patch(dataclasses.FullyShardedDataParallelPlugin, "__init__", init)
 
 
 def why_no_tensor_parallel() -> str | None:

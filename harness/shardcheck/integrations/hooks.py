@@ -1,10 +1,11 @@
 """The occasions on which an integration can monkey-patch its library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from shardcheck.data.checkpoints import Format
+from shardcheck.data.configuration import Change, Configured, Framework
 from shardcheck.data.progress import Request
 from shardcheck.patching import Function, when_imported
 
@@ -67,6 +68,21 @@ class ScriptRank:
         return wrapper
 
 
+@dataclass(frozen=True)
+class Configuring:
+    """Learns which framework configures FSDP, and gives it the change that is being tried."""
+
+    emit: Callable[[object], None]
+    change: Change | None
+
+    def values_for(self, framework: Framework, is_of_fsdp: bool = True) -> Mapping[str, object]:
+        if is_of_fsdp:
+            self.emit(Configured(framework))
+        change = self.change
+        is_meant = change and (change.framework, change.is_of_fsdp) == (framework, is_of_fsdp)
+        return change.values if change and is_meant else {}
+
+
 class FakeCuda(Protocol):
     """The interface of `fake_cuda.devices.DeviceMap`, whose own module would import torch."""
 
@@ -78,6 +94,8 @@ class FakeCuda(Protocol):
 
 in_script = Hook[ScriptRank]()
 """Applied in every rank of `shardcheck run`."""
+when_configuring = Hook[Configuring]()
+"""Applied in every rank that trains, be it a script's or a scenario's."""
 on_fake_cuda = Hook[FakeCuda]()
 """Applied wherever a CPU poses as a GPU: in a rank without a GPU, and in a dry run."""
 on_shared_gpus = Hook[FakeCuda]()

@@ -4,7 +4,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from shardcheck.data.libraries import Library, register
-from shardcheck.integrations.hooks import FakeCuda, ScriptRank, in_script, on_fake_cuda
+from shardcheck.integrations.hooks import (
+    Configuring,
+    FakeCuda,
+    ScriptRank,
+    in_script,
+    on_fake_cuda,
+    when_configuring,
+)
 from shardcheck.patching import Function, override, patch, patch_everywhere, returning
 
 register(Library("lightning", is_framework=True))
@@ -21,6 +28,34 @@ def _accept_the_cpu(cuda: Any, place: FakeCuda) -> None:
     override(cuda.CUDAAccelerator, "get_parallel_devices", parallel_devices)
     override(cuda.CUDAAccelerator, "setup_device", returning(None))
     override(cuda.CUDAAccelerator, "teardown", returning(None))
+
+
+@when_configuring(
+    *("lightning.fabric.strategies.fsdp", "lightning_fabric.strategies.fsdp"),
+    *("lightning.pytorch.strategies.fsdp", "pytorch_lightning.strategies.fsdp"),
+)
+def _amend_strategy(fsdp: Any, configuring: Configuring) -> None:
+    def init(original: Function, /, *args: Any, **kwargs: Any) -> None:
+        values = dict(configuring.values_for("lightning"))
+        if isinstance(names := values.get("auto_wrap_policy"), frozenset):
+            # It selects what the set of classes does. Here they are known only by their names.
+            values["auto_wrap_policy"] = lambda module, recurse, **_: (
+                recurse or type(module).__name__ in names
+            )
+        original(*args, **{**kwargs, **values})
+
+    patch(fsdp.FSDPStrategy, "__init__", init)
+
+
+@when_configuring(
+    *("lightning.fabric.fabric", "lightning_fabric.fabric"),
+    *("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"),
+)
+def _amend_arguments(module: Any, configuring: Configuring) -> None:
+    def init(original: Function, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **{**kwargs, **configuring.values_for("lightning", is_of_fsdp=False)})
+
+    patch(getattr(module, "Trainer", None) or module.Fabric, "__init__", init)
 
 
 @in_script("lightning.fabric.utilities.cloud_io", "lightning_fabric.utilities.cloud_io")

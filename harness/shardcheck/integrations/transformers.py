@@ -1,5 +1,7 @@
 """transformers. `hf/pretrained.py` has the patches of `from_pretrained` that `--shrink` needs."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from shardcheck.data.libraries import Library, register
@@ -36,6 +38,21 @@ def _load_onto_a_real_device(modeling: Any, place: hooks.FakeCuda) -> None:
         return place.mapping("cuda" if is_automatic else devices)
 
     patch(modeling.PreTrainedModel, "from_pretrained", converting(-1, "device_map", device_map))
+
+
+@hooks.when_configuring("transformers.training_args")
+def _amend_arguments(training_args: Any, configuring: hooks.Configuring) -> None:
+    def post_init(original: Function, arguments: Any) -> None:
+        if arguments.fsdp and (values := configuring.values_for("trainer")):
+            config = arguments.fsdp_config or {}
+            if isinstance(config, str):
+                config = json.loads(config if config[0] == "{" else Path(config).read_bytes())
+            arguments.fsdp_config = {key.removeprefix("fsdp_"): config[key] for key in config}
+            arguments.fsdp_config.update(values)
+        vars(arguments).update(configuring.values_for("trainer", is_of_fsdp=False))
+        original(arguments)
+
+    patch(training_args.TrainingArguments, "__post_init__", post_init)
 
 
 @hooks.in_script("transformers.utils.hub")

@@ -10,8 +10,8 @@ from shardcheck.judge.cause import Cause
 
 # The modules of `causes/`, in the order in which their findings are listed.
 _MODULES = (
-    "checkpointing coordination resuming forward gradients weighting initialisation optimizers "
-    "schedule parallelism tensor_parallel wrapping saving state data static"
+    "checkpointing coordination resuming gathering forward gradients weighting initialisation "
+    "optimizers schedule parallelism tensor_parallel wrapping saving state data static"
 )
 
 CAUSES: dict[str, Cause] = {}

@@ -7,9 +7,10 @@ rule that only sees a side effect must stay silent by itself, by testing for the
 
     this rule stays silent       on the evidence of
     unsynced-parameter           broken-tie
-    bypassed-forward             broken-tie
+    bypassed-forward             broken-tie, unsharded-operand
     replica-init                 broken-tie, unsynced-parameter
     sharded-init                 broken-tie, uninitialised-tensor, replica-init, stale-copy
+    identical-shards             sharded-init
     buffer-differs               stale-copy
     local-clip                   broken-tie, output-modified, late-unfreeze, unsynced-parameter
     gradient-scale               the same four, and local-clip
@@ -24,10 +25,10 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shardcheck.data.finding import Finding, Location, Severity
+from shardcheck.data.finding import Finding, Location, Severity, Stage
 from shardcheck.judge.evidence import Evidence
 
-ComparisonCheck = Literal["loss-curve", "gradients-match", "updates-match"]
+ComparisonCheck = Literal["loss-curve", "gradients-match", "updates-match", "evaluation-matches"]
 """The checks that are a direct comparison with the reference."""
 _HealthCheck = Literal[
     "true-gradient", "gradients-arrive", "weights-change", "ranks-agree", "finite", "completes"
@@ -79,6 +80,21 @@ class Diagnosis:
     step: int | None = None
     rank: int | None = None
     location: Location | None = None
+    stage: Stage | None = None
+
+    @classmethod
+    def of(cls, symptom: Symptom, explains: Collection[CheckName], why: str = "") -> "Diagnosis":
+        """For a symptom that can have only one cause."""
+        return cls(
+            symptom.check,
+            f"{symptom.message}\n{why}".rstrip(),
+            symptom.parameters,
+            explains=explains,
+            severity=symptom.severity,
+            step=symptom.step,
+            rank=symptom.rank,
+            stage=symptom.stage,
+        )
 
 
 Rule = Callable[[Evidence], Iterable[Diagnosis]]

@@ -1,7 +1,7 @@
 """The checks on losses, gradients and weights. Each says what was seen, and never why."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from shardcheck.data.finding import Severity
 from shardcheck.data.parallelism import Parallelism
@@ -10,6 +10,7 @@ from shardcheck.judge.cause import Symptom
 from shardcheck.judge.endings import failures
 from shardcheck.judge.evidence import Evidence, Mismatch
 from shardcheck.judge.phrases import ranks_named, subject
+from shardcheck.judge.state import state_differs
 from shardcheck.judge.true_gradient import first_wrong
 
 
@@ -29,7 +30,6 @@ def loss_curve(evidence: Evidence) -> Iterator[Symptom]:
                 "loss-curve",
                 f"The loss leaves the reference's at step {number}\n"
                 f"On rank {rank} it is {ours.loss:.7g} with FSDP and {theirs.loss:.7g} without.",
-                "look for code in the loss that reads a weight's shard as the whole tensor.",
                 step=number,
                 rank=rank,
                 is_consequence=_diverged_before(evidence, number + 1),
@@ -40,12 +40,13 @@ def loss_curve(evidence: Evidence) -> Iterator[Symptom]:
 def gradients_arrive(evidence: Evidence) -> Iterator[Symptom]:
     mismatched = evidence.mismatched("backward", "step") - evidence.with_gradient
     if lost := tuple(name for name in evidence.layout.parameters if name in mismatched):
+        first = _first_with(evidence, lost, of_gradients=True)
         yield Symptom(
             "gradients-arrive",
             f"{subject(lost, 'gets', 'get')} a gradient without FSDP, and none with it",
-            "make sure that the last backward before each step synchronises gradients.",
             parameters=lost,
-            step=next(each.step for each in evidence.mismatches if mismatched & set(each.names)),
+            step=first.step,
+            is_consequence=_diverged_before(evidence, first.step),
         )
     expected = evidence.expected
     unused = [n for n in evidence.trainable if not (n in evidence.in_use or expected.is_unused(n))]
@@ -56,8 +57,8 @@ def gradients_arrive(evidence: Evidence) -> Iterator[Symptom]:
         declare = "" if expected.is_script else ", or list it in the scenario's `unused`"
         yield Symptom(
             "gradients-arrive",
-            f"{subject(unused, 'gets', 'get')} no gradient, with or without FSDP",
-            f"if that is meant, freeze it{declare}; if not, see why the loss does not use it.",
+            f"{subject(unused, 'gets', 'get')} no gradient, with or without FSDP\n"
+            f"The loss does not depend on it. If that is meant, freeze it{declare}.",
             severity=_error_unless_third_party(evidence),
             parameters=tuple(unused),
         )
@@ -66,40 +67,41 @@ def gradients_arrive(evidence: Evidence) -> Iterator[Symptom]:
 def weights_change(evidence: Evidence) -> Iterator[Symptom]:
     mismatched = evidence.mismatched("update") - evidence.moved
     if static := tuple(name for name in evidence.layout.parameters if name in mismatched):
+        first = _first_with(evidence, static, of_gradients=False)
         yield Symptom(
             "weights-change",
             f"{len(static)} of {len(evidence.trainable)} parameters never change with FSDP\n"
             f"{subject(static, 'moves', 'move')} in the reference.",
-            "make sure that the optimizer holds the wrapped model's parameters.",
             parameters=static,
-            step=next(each.step for each in evidence.mismatches if mismatched & set(each.names)),
+            step=first.step,
+            is_consequence=_diverged_before(evidence, first.step),
         )
     elif not (evidence.moved or evidence.never_stepped or evidence.is_only_warming_up):
         yield Symptom(
             "weights-change",
             "The model is static: no weight ever changes",
-            "check the learning rate, and that the optimizer steps on the model's gradients.",
             parameters=tuple(evidence.trainable),
             step=1,
         )
 
 
+def _first_with(evidence: Evidence, names: Collection[str], of_gradients: bool) -> Mismatch:
+    alike = (each for each in evidence.mismatches if each.is_of_gradients == of_gradients)
+    return next(each for each in alike if not set(each.names).isdisjoint(names))
+
+
 def gradients_match(evidence: Evidence) -> Iterator[Symptom]:
     if found := [each for each in evidence.mismatches if each.is_of_gradients]:
-        fix = "look for code that treats a shard, or its gradient, as the whole tensor."
-        yield _describe_mismatch(evidence, found[0], "gradient", fix)
+        yield _describe_mismatch(evidence, found[0], "gradient")
 
 
 def updates_match(evidence: Evidence) -> Iterator[Symptom]:
     if found := [each for each in evidence.mismatches if not each.is_of_gradients]:
-        fix = (
-            "look for an optimizer, or code around it, that depends on a tensor's shape or norm: "
-            "under FSDP it may see only a shard."
-        )
-        yield _describe_mismatch(evidence, found[0], "update", fix)
+        yield _describe_mismatch(evidence, found[0], "update")
+    yield from state_differs(evidence)
 
 
-def _describe_mismatch(evidence: Evidence, found: Mismatch, quantity: str, fix: str) -> Symptom:
+def _describe_mismatch(evidence: Evidence, found: Mismatch, quantity: str) -> Symptom:
     name, worst = next(iter(found.differences.items()))
     when = {
         "backward": "It is wrong as soon as backward ends.",
@@ -111,7 +113,6 @@ def _describe_mismatch(evidence: Evidence, found: Mismatch, quantity: str, fix: 
         f"The {quantity} of {subject(found.names)} leaves the reference's at step {found.step}\n"
         f"For {name} the difference is {worst.distance:.1e} in a norm of {worst.size:.1e}; "
         f"rounding explains {worst.tolerance:.1e}.\n{when[found.point]}",
-        fix,
         parameters=found.names,
         step=found.step,
         is_consequence=found is not evidence.divergence,
@@ -124,10 +125,10 @@ def ranks_agree(evidence: Evidence) -> Iterator[Symptom]:
         yield Symptom(
             "ranks-agree",
             f"{ranks_named(split.ranks).capitalize()} disagree on {subject(split.names)} {when}",
-            "look for code that changes a weight or its gradient differently on each rank.",
             parameters=split.names,
             step=split.step,
             rank=split.ranks[1],
+            stage=None if split.step else "first-weights",
             is_consequence=_diverged_before(evidence, split.step + 1),
         )
 
@@ -140,7 +141,6 @@ def finite(evidence: Evidence) -> Iterator[Symptom]:
 
 
 def _all_not_finite(evidence: Evidence) -> Iterator[Symptom]:
-    fix = "look for a batch with no targets, a rate that is too high, or fp16 with no loss scaler."
     for number, ranks in evidence.optimizer_steps.items():
         for rank, step in enumerate(ranks):
             gradients = tuple(n for n, norm in step.applied.items() if not math.isfinite(norm))
@@ -154,7 +154,6 @@ def _all_not_finite(evidence: Evidence) -> Iterator[Symptom]:
             yield Symptom(
                 "finite",
                 f"{what} is not finite at step {number}, on rank {rank}",
-                fix,
                 # The loss alone may be harmless: a mean over no tokens is NaN, with zero gradient.
                 severity="error" if names else _error_unless_third_party(evidence),
                 parameters=names,
@@ -199,7 +198,6 @@ def joined_batch(joined: Evidence) -> Iterator[Symptom]:
             "joined-batch",
             "The gradient differs from that of one process on the joined batch\n"
             f"The difference is {distance:.1e} in a norm of {size:.1e}.",
-            "make the mean of the ranks' losses equal the loss of the whole batch.",
             parameters=tuple(name for name, each in differences.items() if not each.is_noise),
             step=1,
         )

@@ -11,24 +11,11 @@ from shardcheck.judge.phrases import at, ranks_named
 # The kinds of ending, from the likeliest root cause to the likeliest side effect. When one rank
 # dies, for example, the others raise or hang in their next collective.
 _BLAME_ORDER = ("lost", "died", "raised", "timeout", "bug", "deadlock")
-# For each signal, what happened to the rank, and the fix.
-_SIGNALS: dict[int, tuple[str, str]] = {
-    signal.SIGABRT: (
-        "was aborted by native code",
-        "gloo does that when ranks send different sizes; look at the collectives that it called.",
-    ),
-    signal.SIGSEGV: (
-        "crashed with a segmentation fault",
-        "look for a weight that is read after FSDP has freed it, or a faulty native extension.",
-    ),
-    signal.SIGBUS: (
-        "crashed with a bus error, as when /dev/shm or the disk is full",
-        "free some space; in a container, raise --shm-size.",
-    ),
-    signal.SIGKILL: (
-        "was killed, most likely for running out of memory",
-        "use a smaller model or batch, or fewer ranks.",
-    ),
+_SIGNALS: dict[int, str] = {
+    signal.SIGABRT: "was aborted by native code, as gloo does when ranks send different sizes",
+    signal.SIGSEGV: "crashed with a segmentation fault",
+    signal.SIGBUS: "crashed with a bus error, as when /dev/shm or the disk is full",
+    signal.SIGKILL: "was killed, most likely for running out of memory",
 }
 
 
@@ -43,11 +30,9 @@ def failures(trace: Trace, check: CheckName) -> Iterator[Symptom]:
     if (found := culprit(trace)) is None:
         return
     rank, ending = found
-    message, fix = describe(trace, rank, ending)
     yield Symptom(
         check,
-        message,
-        fix,
+        describe(trace, rank, ending),
         step=trace.step_in_progress(rank),
         rank=rank,
         location=ending.location,
@@ -80,29 +65,26 @@ def peer_named(transfer: Transfer) -> str:
 
 
 def in_one_line(trace: Trace, rank: int, ending: Ending) -> str:
-    return ": ".join(describe(trace, rank, ending)[0].splitlines()[:2])
+    return ": ".join(describe(trace, rank, ending).splitlines()[:2])
 
 
-def describe(trace: Trace, rank: int, ending: Ending) -> tuple[str, str]:
-    """The message and the fix for a rank's ending."""
+def describe(trace: Trace, rank: int, ending: Ending) -> str:
     where = at(ending.location)
     if ending.kind == "deadlock":
-        return "The ranks wait for each other", "make every rank call the same collectives."
+        return "The ranks wait for each other"
     if ending.kind == "lost":
-        return f"Rank {rank} was lost", "see why its node, or its torchrun agent, stopped."
+        return f"Rank {rank} was lost\nIts node, or its torchrun agent, has stopped."
     if ending.kind == "timeout":
         late = [index for index, other in enumerate(trace.endings) if other.kind == "timeout"]
         return (
-            f"The run timed out with {ranks_named(late)} still at work{where}{_waiting(trace)}",
-            "raise --timeout if it is only slow; if not, see where it stands.",
+            f"The run timed out with {ranks_named(late)} still at work{where}{_waiting(trace)}\n"
+            "If it is only slow, raise --timeout."
         )
     if ending.kind == "died":
         code = ending.exit_code or 0
         how = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
-        general_fix = "find what ends the process before training is over."
-        what, fix = _SIGNALS.get(-code, (how, general_fix))
-        return f"Rank {rank} {what}{where}", fix
+        return f"Rank {rank} {_SIGNALS.get(-code, how)}{where}"
     kind, _, text = ending.error.partition(": ")
     if kind == "SystemExit":
-        return f"Rank {rank} called exit({text}){where}", "see its output for the reason."
-    return f"Rank {rank} raised {kind}{where}\n{text.strip()}".rstrip(), "see the traceback."
+        return f"Rank {rank} called exit({text}){where}"
+    return f"Rank {rank} raised {kind}{where}\n{text.strip()}".rstrip()

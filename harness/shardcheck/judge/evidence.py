@@ -69,6 +69,15 @@ class Resumption:
 
 
 @dataclass(frozen=True)
+class Trail:
+    """The two runs again, with more recording. See [Note: The trail]."""
+
+    evidence: "Evidence"
+    step: int
+    """The one in which the check went wrong."""
+
+
+@dataclass(frozen=True)
 class Evidence:
     """Two runs that were compared in lock step, and the further experiments that were made.
 
@@ -98,6 +107,8 @@ class Evidence:
     """The first step again. Run only if the gradient seems off by the number of ranks."""
     provoked: "Evidence | None" = None
     """The FSDP run with a magnified loss, and its tape. Run only if it may clip by hand."""
+    trail: Trail | None = None
+    """Recorded only if an error's finding lacks a cause or a line."""
     model: int = 0
     """Which of the script's models it is about, in the order in which they start training."""
     all_models: "Evidence | None" = None

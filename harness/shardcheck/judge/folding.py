@@ -15,6 +15,8 @@ class _Draft:
     diagnosis: Diagnosis | None = None
 
     def explains(self, symptom: Symptom) -> bool:
+        if symptom.headline == self.finding.headline:
+            return True
         if self.diagnosis:
             return symptom.check in self.diagnosis.explains
         return symptom.severity == "error" and self.overlap(symptom) > 0
@@ -30,6 +32,8 @@ class _Draft:
 
     def add(self, symptom: Symptom) -> None:
         found = self.finding
+        if symptom.headline == found.headline:
+            return
         self.finding = replace(
             found,
             symptoms=(*found.symptoms, f"{symptom.check}: {symptom.headline}"),
@@ -76,4 +80,5 @@ def _finding(cause: Cause, diagnosis: Diagnosis) -> Finding:
         diagnosis.step,
         diagnosis.rank,
         location=diagnosis.location,
+        stage=diagnosis.stage,
     )

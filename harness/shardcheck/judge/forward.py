@@ -31,7 +31,7 @@ def why_skipped(twin: Trace) -> str | None:
     if skipped := twin.first(TwinSkipped):
         return skipped.reason
     if found := culprit(twin):
-        ending = describe(twin, *found)[0].partition("\n")[0]
+        ending = describe(twin, *found).partition("\n")[0]
         return f"the run that compares them did not finish ({ending})"
     if twin.first(TwinCompared):
         return None
@@ -46,10 +46,7 @@ def forward_notes(twin: Trace | None) -> Iterator[str]:
 
 
 def _symptom(compared: TwinCompared, deviation: Deviation) -> Symptom:
-    fix = (
-        "look there for an operation that needs a whole dimension and gets a shard, such as a "
-        "norm, a softmax or positions; gather its input first, or keep it a DTensor."
-    )
+    fix = ""
     if compared.undivided:
         names = listed(compared.undivided)
         fix = (
@@ -65,6 +62,7 @@ def _symptom(compared: TwinCompared, deviation: Deviation) -> Symptom:
         parameters=deviation.parameters,
         step=1,
         location=deviation.location,
+        stage="output",
     )
 
 

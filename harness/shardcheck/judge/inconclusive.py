@@ -75,4 +75,4 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
 
 def _ending_of(trace: Trace) -> str:
     found = culprit(trace)
-    return describe(trace, *found)[0].replace("\n", ": ", 1) if found else ""
+    return describe(trace, *found).replace("\n", ": ", 1) if found else ""

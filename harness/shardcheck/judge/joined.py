@@ -18,7 +18,6 @@ def one_process(found: JoinedCompared | NotJoined) -> Iterator[Symptom] | None:
     symptom = Symptom(
         "joined-batch",
         f"The gradient differs from that of one process on the joined batch\n{detail}",
-        "make the ranks together compute the loss that one process does on the whole batch.",
         parameters=found.parameters,
         step=1,
     )

@@ -41,7 +41,6 @@ def _symptoms(evidence: Evidence, resumption: Resumption) -> Iterator[Symptom]:
         yield Symptom(
             "resume",
             f"Restored, {subject(names, 'leaves', 'leave')} the unbroken run at step {number}",
-            "save and load all the state that training depends on.",
             parameters=names,
             step=number,
         )

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import get_args
 
-from shardcheck.data.progress import Evaluated, Stage, Unfinished
+from shardcheck.data.progress import Evaluated, JobPart, Unfinished
 from shardcheck.data.quantities import counted
 from shardcheck.judge.causes.saving import unrecognised_saves
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.saves.flaws import has_weights
 from shardcheck.report.model import Outcome, Report
 
-_NOT_REACHED: dict[Stage, str] = {
+_NOT_REACHED: dict[JobPart, str] = {
     "evaluation": "evaluation",
     "saving": "saving",
     "end": "the script's end",
@@ -19,7 +19,7 @@ _NOT_REACHED: dict[Stage, str] = {
 }
 
 
-def reached(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator[Stage]:
+def reached(evidence: Evidence, outcomes: Mapping[str, Outcome]) -> Iterator[JobPart]:
     run, expected = evidence.fsdp.whole, evidence.expected
     if run.first(Evaluated):
         yield "evaluation"
@@ -72,7 +72,7 @@ def with_next_model(report: Report, later: Report) -> Report:
         report,
         findings=(*report.findings, *findings),
         checks=checks,
-        reached=tuple(stage for stage in get_args(Stage) if stage in stages),
+        reached=tuple(stage for stage in get_args(JobPart) if stage in stages),
         not_checked=tuple(dict.fromkeys(left_out)),
         notes=tuple(dict.fromkeys((*report.notes, note, *later.notes))),
         traceback=report.traceback or later.traceback,

@@ -53,7 +53,6 @@ def true_gradient(evidence: Evidence) -> Iterator[Symptom] | None:
         "true-gradient",
         f"The gradient of {subject(replayed.wrong)} is not the true one at step {replayed.step}\n"
         f"That of {name} {how_wrong(replayed, name)}.{_whereabouts(evidence, replayed)}",
-        "look at the collectives and any custom backward between these parameters and the loss.",
         parameters=tuple(replayed.wrong),
         step=replayed.step,
         is_consequence=has_diverged(evidence, replayed.step),
@@ -169,10 +168,9 @@ def whole_updates(evidence: Evidence) -> Iterator[Symptom] | None:
                 f"The update of {subject(names)} is not the optimizer's on whole tensors\n"
                 f"For {names[0]} the difference is {worst.distance:.1e} in a norm of "
                 f"{worst.size:.1e}; rounding explains {worst.tolerance:.1e}.",
-                "look for an optimizer that depends on a tensor's shape or norm and sees only a "
-                "shard, or for ranks with different learning rates.",
                 parameters=tuple(names),
                 step=comparison.step,
+                stage="update",
                 is_consequence=any(e.unsynchronised or e.wrong for e in evidence.replayed),
             )
             return iter([symptom])

@@ -18,11 +18,14 @@ from shardcheck.judge.causes.saving import saved, saved_notes
 from shardcheck.judge.causes.schedule import has_rates
 from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.crashes import excuse
+from shardcheck.judge.evaluation import evaluation_matches
 from shardcheck.judge.evidence import Evidence
+from shardcheck.judge.fixes import in_the_frameworks_words
 from shardcheck.judge.folding import fold
 from shardcheck.judge.forward import forward_matches, forward_notes
 from shardcheck.judge.inconclusive import doubts_about
 from shardcheck.judge.joined import one_process
+from shardcheck.judge.origin.findings import with_origin
 from shardcheck.judge.resume import resume
 from shardcheck.judge.scope import not_checked, reached
 from shardcheck.judge.true_gradient import tape_notes, true_gradient, whole_updates
@@ -41,7 +44,8 @@ def judge(evidence: Evidence, blank: Report) -> Report:
         symptoms += found or ()
     outcomes |= dict.fromkeys(uncompared(evidence), "skipped")
     diagnoses = [(cause, each) for cause in CAUSES.values() for each in cause.rule(evidence)]
-    findings = fold(diagnoses, symptoms)
+    findings = with_origin(evidence, fold(diagnoses, symptoms))
+    findings = [in_the_frameworks_words(evidence, each) for each in findings]
     outcomes |= {each.check: "fail" for each in (*symptoms, *findings) if each.severity == "error"}
     for _, diagnosis in diagnoses:
         outcomes |= dict.fromkeys(diagnosis.also_fails, "fail")
@@ -103,6 +107,8 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         results["updates-match"] = _may_only_fail(results["updates-match"])
     if evidence.expected.is_script:
         results["saved"] = saved(evidence)
+    if evaluated := evaluation_matches(evidence):
+        results["evaluation-matches"] = evaluated
     if evidence.twin:
         results["forward-matches"] = forward_matches(evidence.twin)
     if evidence.resumption:

@@ -57,6 +57,7 @@ class Rank:
     _events: Connection
     thread: threading.Thread = field(default_factory=threading.current_thread)
     """The thread that runs the training loop."""
+    is_in_own_code: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _pid: int = field(default_factory=os.getpid)
 
@@ -84,11 +85,14 @@ class Rank:
     @contextlib.contextmanager
     def own_code(self) -> Iterator[None]:
         """An exception in here ends the rank: the program must not catch it, nor get the blame."""
+        was_inside, self.is_in_own_code = self.is_in_own_code, True
         try:
             yield
         except Exception as error:
             bug = Ending("bug", repr(error), traceback.format_exc())
             self.end(self.fault_of_the_machine(error) or bug)
+        finally:
+            self.is_in_own_code = was_inside
 
     def crash(self, error: BaseException) -> NoReturn:
         """Ends the rank for an exception that the program has not caught."""

@@ -78,13 +78,15 @@ class _Fsdp1Parameter(LocalParameter):
         return self._cut(shard)
 
     def gradient(self) -> Tensor | None:
-        gradient, flat = self.handle.grad, self._flat
-        if gradient is None:
-            return None
         # A gradient of another size than the shard is one that `no_sync` has left unreduced.
-        if self.handle is self._flat:
-            return self._cut(gradient) if gradient.shape == flat._sharded_size else None
-        return self._flattened(gradient) if gradient.numel() == self._numel else None
+        gradient = self.handle.grad
+        return None if gradient is None else self.part_of(gradient)
+
+    def part_of(self, tensor: Tensor) -> Tensor | None:
+        flat = self._flat
+        if self.handle is flat:
+            return self._cut(tensor) if tensor.shape == self._flat._sharded_size else None
+        return self._flattened(tensor) if tensor.numel() == self._numel else None
 
     def _flattened(self, tensor: Tensor) -> Tensor:
         if self._order and tensor.ndim > 1:

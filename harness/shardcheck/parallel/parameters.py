@@ -50,6 +50,11 @@ class LocalParameter:
             gradient = _placed_like(handle, gradient)
         return None if gradient is None else local_part(gradient)
 
+    def part_of(self, tensor: Tensor) -> Tensor | None:
+        """This parameter's `region` of a tensor that is laid out like `handle`, or else None."""
+        local, weight = local_part(tensor), self.weight()
+        return local if local.shape == weight.shape else None
+
 
 def region_of(tensor: Tensor) -> Region:
     if not isinstance(tensor, DTensor):

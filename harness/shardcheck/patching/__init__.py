@@ -8,7 +8,7 @@ the rest belongs in a rank or a dry run, which are thrown away.
 A later patch wraps an earlier one, and so sees a call first. A rank applies them in this order:
 
 1. The device (`launch/rank.py`, `programs/program.py`): FSDP on gloo, on the CPU or on shared GPUs,
-   and the `on_shared_gpus` integrations.
+   and the `on_shared_gpus` and `when_configuring` integrations.
 2. The oracles: the reference hollows FSDP out, and applies the `in_reference` integrations.
 3. The recorder's hooks. They wrap the hollow FSDP, and so report the same events in both runs.
 4. The program (`programs/script/program.py`): the file overlay, the trackers, the size limit and

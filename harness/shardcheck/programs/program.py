@@ -3,12 +3,19 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from shardcheck.data.configuration import Change
 from shardcheck.data.facts import PretendGpu
 from shardcheck.fake_cuda.devices import DeviceMap, wrap_gpu_indices
 from shardcheck.fake_cuda.gpu_libraries import replace_gpu_libraries
 from shardcheck.fake_cuda.kernels import add_cuda_kernels
 from shardcheck.fake_cuda.runtime import imitate_cuda
-from shardcheck.integrations.hooks import in_reference, on_fake_cuda, on_shared_gpus
+from shardcheck.integrations.hooks import (
+    Configuring,
+    in_reference,
+    on_fake_cuda,
+    on_shared_gpus,
+    when_configuring,
+)
 from shardcheck.launch.placement import Placement
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference.lockstep import Follower, Leader, PlainLeader
@@ -61,9 +68,12 @@ class Run:
     """As in `Options`."""
     taped_steps: int = 0
     """How many steps to tape if the reference checks them too. With 0 there is no tape at all."""
+    change: Change | None = None
+    """A change to the program's configuration, which is tried as a fix."""
 
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
+        when_configuring.apply(Configuring(rank.emit, self.change))
         keep_modes_across_compiled_calls()
         probes = (*IN_FSDP_RUN, *self.program.probes)
         if self.plain:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shardcheck.integrations.hooks import Configuring, when_configuring
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.twin.watch import TwinWatch
 from shardcheck.programs.program import Run, adapt_fsdp_to
@@ -16,6 +17,7 @@ class TwinRun(Run):
 
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
+        when_configuring.apply(Configuring(rank.emit, self.change))
         watch = TwinWatch(rank.emit)
 
         class StopOnceCompared(Oracle):

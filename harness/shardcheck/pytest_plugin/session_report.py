@@ -79,7 +79,10 @@ def _junit_properties(report: Report) -> Iterator[tuple[str, str]]:
     yield "shardcheck.setup", summary.setup(report)
     for finding in report.findings:
         label = f"{finding.severity} {finding.cause or finding.check}"
-        yield "shardcheck.finding", f"{label}: {finding.message}\nFix: {finding.fix}"
+        yield (
+            "shardcheck.finding",
+            "\n".join([f"{label}: {finding.message}", *summary.fix_line(finding)]),
+        )
     for doubt in report.doubts:
         yield "shardcheck.doubt", doubt
 
@@ -121,7 +124,7 @@ class SessionReport:
             # GitHub limits the annotations of a step, so those of all tests are chosen together.
             found: list[annotations.Annotation] = []
             counted, _ = self._split()
-            for run in counted:
+            for run, _ in _without_repeats(counted):
                 found += annotations.of_report(run.titled, run.location)
             for line in annotations.commands([*found, *self._unused.annotations()]):
                 terminalreporter.line(line)
@@ -129,9 +132,10 @@ class SessionReport:
     def _summarise(self, terminalreporter: Any) -> None:
         terminalreporter.section("shardcheck")
         counted, allowed = self._split()
-        for run in counted:
+        for run, count in _without_repeats(counted):
             colour = "red" if run.report.verdict == "fail" else "yellow"
             for line in _summary_lines(run):
+                line += f", in {count} runs" if count > 1 else ""
                 terminalreporter.line(annotations.defused(line), **{colour: True})
         tally = summary.tally([run.report for run in counted], [run.report for run in allowed])
         used = sorted({summary.hardware(run.report) for run in self._runs if run.report.devices})
@@ -164,6 +168,20 @@ class SessionReport:
             for run in self._runs
         ]
         return json.dumps({"schema": SCHEMA, "verdict": verdict, "runs": runs}, indent=2) + "\n"
+
+
+def _without_repeats(runs: list[ReportInTest]) -> list[tuple[ReportInTest, int]]:
+    """The last of a test's runs that end alike, and their number.
+
+    hypothesis makes many, and ends with the smallest example that fails.
+    """
+    alike: dict[object, list[ReportInTest]] = {}
+    for run in runs:
+        report = run.report
+        kinds = [each.cause or each.check for each in summary.errors_first(report.findings)[:1]]
+        key = run.test, report.verdict, *kinds, report.doubts[:1], report.plan_changes
+        alike.setdefault(key, []).append(run)
+    return [(group[-1], len(group)) for group in alike.values()]
 
 
 def _summary_lines(run: ReportInTest) -> Iterator[str]:

@@ -38,7 +38,7 @@ def fingerprint(
 def glimpse(local: Tensor) -> bytes:
     """Evenly spaced elements, as doubles. It does not read the others."""
     spaced = local.detach().reshape(-1)[:: (local.numel() // POSITIONS) | 1]
-    return as_array(spaced).real.astype(np.float64).tobytes()
+    return as_array(spaced.clone()).real.astype(np.float64).tobytes()
 
 
 @functools.cache

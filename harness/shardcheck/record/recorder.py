@@ -122,6 +122,10 @@ class Recorder:
         """Makes FQNs start from this model, whatever wraps the model later."""
         self._models.anchor = model
 
+    def add_probe(self, kind: type[AnyProbe]) -> AnyProbe:
+        self._probes.append(probe := kind(self.rank.emit, self.rank.own_code))
+        return probe
+
     def probe(self, kind: type[AnyProbe]) -> AnyProbe | None:
         return next((probe for probe in self._probes if isinstance(probe, kind)), None)
 

@@ -50,7 +50,7 @@ def of_report(report: Report, fallback: Location | None) -> Iterator[Annotation]
     for finding in summary.errors_first(report.findings):
         level = "error" if report.strict else finding.severity
         title = f"{finding.cause or finding.check} in {report.title}"
-        message = "\n".join([finding.message, *finding.symptoms, f"Fix: {finding.fix}"])
+        message = "\n".join([finding.message, *finding.symptoms, *summary.fix_line(finding)])
         yield Annotation(level, title, message, (finding.location, fallback))
     if report.verdict == "inconclusive":
         title = f"inconclusive: {report.title}"

@@ -105,7 +105,8 @@ def _finding(finding: Finding) -> Blocks:
     yield f"{_ICONS[finding.severity]} **{_text(finding.headline)}** {label}"
     details = (*finding.explanation, *finding.symptoms, summary.place(finding))
     yield _bullets([*map(_text, details), _names(finding.parameters)])
-    yield f"**Fix:** {_text(finding.fix)}"
+    if finding.fix:
+        yield f"**Fix:** {_text(finding.fix)}"
     yield from _folded("Traceback", preformatted(finding.traceback or ""))
 
 

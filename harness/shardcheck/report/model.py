@@ -9,7 +9,7 @@ from shardcheck.data.fit import Fit
 from shardcheck.data.memory import Memory
 from shardcheck.data.parallelism import Parallelism
 from shardcheck.data.plan import Plan, PlanChange
-from shardcheck.data.progress import Stage
+from shardcheck.data.progress import JobPart
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Outcome = Literal["pass", "fail", "skipped"]
@@ -57,7 +57,7 @@ class Report:
     parallelism: Parallelism = field(default_factory=Parallelism)
     taped_steps: int = 0
     """How many of the first steps were compared with the true gradient."""
-    reached: tuple[Stage, ...] = ()
+    reached: tuple[JobPart, ...] = ()
     """The parts of the job that were run, beside the steps."""
     not_checked: tuple[str, ...] = ()
     """The parts of the job that a pass does not cover, in words."""

@@ -130,6 +130,10 @@ def place(finding: Finding) -> str:
     return ", ".join(parts)
 
 
+def fix_line(finding: Finding) -> list[str]:
+    return [f"Fix: {finding.fix}"] if finding.fix else []
+
+
 def errors_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding.severity != "error")
 

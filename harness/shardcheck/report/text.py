@@ -87,8 +87,8 @@ def _finding(finding: Finding) -> Iterator[Text]:
     for symptom in finding.symptoms:
         yield from _wrapped(f"- {symptom}", "dim")
     yield from _traceback(finding.traceback or "")
-    # The fix is not wrapped, since it may hold a command that the user will copy.
-    yield Text.assemble(_INDENT, ("Fix: ", "bold"), summary.printable(finding.fix))
+    if finding.fix:  # It is not wrapped, since it may hold a command that the user will copy.
+        yield Text.assemble(_INDENT, ("Fix: ", "bold"), summary.printable(finding.fix))
 
 
 def _traceback(text: str) -> Iterator[Text]:

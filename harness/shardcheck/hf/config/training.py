@@ -160,6 +160,8 @@ def wrap_exactly(modules: Collection[nn.Module], plugin: Any) -> None:
     def selects(module: nn.Module) -> bool:
         return getattr(module, "_checkpoint_wrapped_module", module) in modules
 
+    if getattr(plugin.auto_wrap_policy, "__name__", "") == "transformer_auto_wrap_policy":
+        return  # A fix is being tried in place of the config's policy.
     if getattr(plugin, "fsdp_version", 1) == 1:
         plugin.auto_wrap_policy = partial(lambda_auto_wrap_policy, lambda_fn=selects)
     else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from shardcheck.data.facts import Bypassed, LossyCast, OutputModified, Wrapped
 from shardcheck.judge.cause import TRAINING_OR_CRASH, Diagnosis, cause
+from shardcheck.judge.causes.gathering import whole_operand
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, subject
 
@@ -24,7 +25,7 @@ def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
     # A crash may come while a script winds down, as when it generates text.
     run = evidence.fsdp if evidence.fsdp.finished else evidence.fsdp.whole
     facts = [f for f in run.each(Bypassed) if evidence.untied.isdisjoint(f.names)]
-    if facts and evidence.went_wrong:
+    if facts and evidence.went_wrong and not whole_operand(evidence):
         fact = max(facts, key=lambda each: each.crashed_there)
         fsdp1_fix = "use it only inside its unit's forward, or make its module a unit."
         yield Diagnosis(

@@ -1,19 +1,18 @@
 """Mistakes that are made before the first step."""
 
-import math
-from collections.abc import Iterator
+from array import array
+from collections.abc import Hashable, Iterator
 
-from shardcheck.data.facts import UnevenlyWritten, Unfilled
-from shardcheck.data.trace import Difference
+from shardcheck.data.facts import UnevenlyWritten
+from shardcheck.data.trace import Start
 from shardcheck.judge.agreement import split_at_start
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
-from shardcheck.judge.copies import wrong_copies
 from shardcheck.judge.evidence import Evidence
-from shardcheck.judge.phrases import at, subject
-from shardcheck.judge.uncompared import redrawn_at
+from shardcheck.judge.phrases import at, ranks_named, subject
+from shardcheck.judge.state import first_weights_differ, unfilled
 
-# Two draws of this many elements from one distribution have norms well within a factor of 2.
-_ENOUGH_FOR_STATISTICS = 64
+# Fewer distinct values in a sample may be a constant, a mask or an identity.
+_FEWEST_VALUES = 4
 
 
 @cause(
@@ -26,7 +25,7 @@ _ENOUGH_FOR_STATISTICS = 64
     fix="initialise or load it after to_empty.",
 )
 def uninitialised_tensor(evidence: Evidence) -> Iterator[Diagnosis]:
-    facts = _unfilled(evidence)
+    facts = unfilled(evidence)
     if names := dict.fromkeys(name for fact in facts for name in fact.names):
         emptied = facts[0].emptied_at
         source = f", from `to_empty`{at(emptied)}" if emptied else ""
@@ -38,12 +37,6 @@ def uninitialised_tensor(evidence: Evidence) -> Iterator[Diagnosis]:
             explains=TRAINING_OR_CRASH,
             location=emptied,
         )
-
-
-def _unfilled(evidence: Evidence) -> list[Unfilled]:
-    """A buffer that may be scratch space counts only if the first loss is not finite."""
-    starts_broken = any(not math.isfinite(loss) for loss in evidence.fsdp.losses[:1])
-    return [f for f in evidence.fsdp.each(Unfilled) if starts_broken or not f.may_be_scratch]
 
 
 @cause(
@@ -85,7 +78,7 @@ def replica_init(evidence: Evidence) -> Iterator[Diagnosis]:
 )
 def partial_load(evidence: Evidence) -> Iterator[Diagnosis]:
     fact = evidence.reference.first(UnevenlyWritten)
-    if fact and evidence.comparisons and not (_unfilled(evidence) or split_at_start(evidence.fsdp)):
+    if fact and evidence.comparisons and not (unfilled(evidence) or split_at_start(evidence.fsdp)):
         yield Diagnosis(
             "ranks-agree",
             f"{subject(fact.names, 'is', 'are')} not loaded on every rank\n"
@@ -107,31 +100,39 @@ def partial_load(evidence: Evidence) -> Iterator[Diagnosis]:
     "set_model_state_dict.",
 )
 def sharded_init(evidence: Evidence) -> Iterator[Diagnosis]:
-    if _unfilled(evidence) or evidence.untied or split_at_start(evidence.fsdp):
-        return
-    redrawn = redrawn_at(evidence, "start")
-    # A copy of the weights starts when it is first called, and may have gone wrong before.
-    until = min((each.step for each in wrong_copies(evidence)), default=math.inf)
-    names = []
-    for start in [c for c in evidence.comparisons if c.point == "start" and c.step <= until]:
-        for name, difference in start.differences.items():
-            parameter = evidence.layout.parameters.get(name)
-            numel = parameter.numel if parameter else 0
-            is_another_draw = name in redrawn and _has_a_like_norm(difference, numel)
-            # The reference has nothing to say of a tensor that it never filled.
-            if math.isfinite(difference.size) and not (difference.is_noise or is_another_draw):
-                names.append(name)
-    if names:
+    if symptom := first_weights_differ(evidence):
+        why = "A write to the weights after they are sharded is lost, or lands on a shard."
+        yield Diagnosis.of(symptom, explains=(), why=why)
+
+
+@cause(
+    "identical-shards",
+    mistake="Each rank initialises its own shard from the same seed, so a weight starts out as "
+    "copies of one block, and its rows have fewer distinct features than it seems. A warning.",
+    evidence="Two ranks hold different parts of a weight, with the same values, which are neither "
+    "constant nor repeated without FSDP too.",
+    fix="initialise before wrapping, or through the DTensor and not its local tensor; or add the "
+    "rank's shard index to the seed while the shards are drawn.",
+)
+def identical_shards(evidence: Evidence) -> Iterator[Diagnosis]:
+    holders: dict[tuple[str, int], dict[Hashable, int]] = {}
+    for rank in range(evidence.fsdp.world_size):
+        for start in evidence.fsdp.of_rank(rank, Start):
+            for name, sample in start.weights.items():
+                if len(set(array("d", sample.values))) >= _FEWEST_VALUES:
+                    holders.setdefault((name, sample.digest), {}).setdefault(sample.region, rank)
+    twins = {name: list(ranks.values()) for (name, _), ranks in holders.items() if len(ranks) > 1}
+    if evidence.comparisons:
+        # A weight that is the same without FSDP repeats itself on purpose.
+        starts = (each.differences for each in evidence.comparisons if each.point == "start")
+        twins = {name: twins[name] for found in starts for name in found if name in twins}
+    if twins and not first_weights_differ(evidence):
+        name, ranks = next(iter(twins.items()))
         yield Diagnosis(
-            "updates-match",
-            f"{subject(names, 'starts', 'start')} from other values with FSDP than without\n"
-            "A write to the weights after they are sharded is lost, or lands on a shard.",
-            names,
+            "sharded",
+            f"The shards of {subject(twins)} start out identical\n"
+            f"{ranks_named(ranks).capitalize()} hold equal values in different parts of {name}.",
+            twins,
+            severity="warning",
             step=0,
         )
-
-
-def _has_a_like_norm(difference: Difference, numel: int) -> bool:
-    """Whether the two tensors could come from one distribution, going by their norms."""
-    norm = math.hypot(difference.ratio * difference.size, difference.residual)
-    return numel < _ENOUGH_FOR_STATISTICS or difference.size / 2 <= norm <= difference.size * 2

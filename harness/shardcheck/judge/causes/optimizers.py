@@ -31,9 +31,11 @@ _FEWEST_ELEMENTS = 8
     fix="build the optimizer after the model is wrapped, from the wrapped model's parameters.",
 )
 def stale_optimizer(evidence: Evidence) -> Iterator[Diagnosis]:
-    stale, names = _stale_optimizer(evidence), _left_out(evidence)
-    if not (stale and names):
+    if not ((stale := _stale_optimizer(evidence)) and _left_out(evidence)):
         return
+    # A gradient may be zero only because another weight stands still, as behind a LoRA factor.
+    idle = evidence.in_use - evidence.in_optimizer - evidence.moved
+    names = [name for name in evidence.layout.parameters if name in idle]
     wrapped, first = evidence.fsdp.first(Wrapped), evidence.divergence
     if stale.built_before_fsdp and wrapped:
         call = "`fully_shard`" if evidence.version == 2 else "FullyShardedDataParallel"
@@ -43,7 +45,7 @@ def stale_optimizer(evidence: Evidence) -> Iterator[Diagnosis]:
     yield Diagnosis(
         "weights-change",
         f"The optimizer does not hold {len(names)} of the {len(evidence.trainable)} parameters\n"
-        f"{why}\n{subject(names, 'gets', 'get')} gradients, and no update.",
+        f"{why}\n{subject(names, 'is', 'are')} never updated.",
         names,
         # `optimizer.zero_grad()` misses these parameters too, so from step 2 gradients pile up.
         explains=TRAINING if first and first.step > 1 else UPDATES,

@@ -45,7 +45,6 @@ def saved(evidence: Evidence) -> Iterator[Symptom] | None:
         "saved",
         f"{contents.save.name} holds other values than it does without FSDP\n"
         f"{subject(names, 'is', 'are')} not what training made of it. {_when(contents)}",
-        "look for code that loads, joins or averages shards on the way to this save.",
         parameters=tuple(names),
         step=contents.save.progress.steps,
         location=contents.save.location,

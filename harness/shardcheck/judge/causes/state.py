@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from shardcheck.judge.buffers import drifting_buffers, wrong_buffers
+from shardcheck.judge.buffers import drifting_buffers
 from shardcheck.judge.cause import CheckName, Diagnosis, cause
-from shardcheck.judge.copies import called_copies, wrong_copies
+from shardcheck.judge.copies import called_copies
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at, ranks_named, subject
+from shardcheck.judge.state import buffers_differ, copy_differs
 
 # What follows once the program uses the state that has gone wrong.
 _LATER: set[CheckName] = {"loss-curve", "gradients-match", "updates-match", "weights-change"}
@@ -23,30 +24,8 @@ _LATER: set[CheckName] = {"loss-curve", "gradients-match", "updates-match", "wei
     "the model, or gather them first: full_tensor() in FSDP2, summon_full_params in FSDP1.",
 )
 def stale_copy(evidence: Evidence) -> Iterator[Diagnosis]:
-    if found := wrong_copies(evidence):
-        wrong = found[0]
-        where = f" on {ranks_named(wrong.ranks)}" if wrong.ranks else ""
-        headline = {
-            "still": f"never changes with FSDP{where}",
-            "partial": f"has only the shards of {ranks_named(wrong.ranks or [0])}",
-            "other": f"leaves the reference's at step {wrong.step}{where}",
-        }[wrong.kind]
-        seen = {
-            "still": f"Without FSDP, it follows {subject(wrong.names)}",
-            "partial": f"Without FSDP, it has all of {subject(wrong.names)}",
-            "other": f"It differs in {subject(wrong.names)}, though the weights themselves match",
-        }[wrong.kind]
-        others = [f"`{each.holder}`" for each in found[1:]]
-        also = f" {subject(others, 'is', 'are')} wrong too." if others else ""
-        yield Diagnosis(
-            "updates-match",
-            f"`{wrong.holder}`, a copy of the weights, {headline}\n{seen}.{also}",
-            wrong.names,
-            explains=_LATER,
-            # One rank may keep its own shards only to log how they change.
-            severity="warning" if wrong.kind == "partial" else "error",
-            step=wrong.step,
-        )
+    if symptom := copy_differs(evidence):
+        yield Diagnosis.of(symptom, explains=_LATER)
     elif (names := called_copies(evidence)) and evidence.divergence:
         step = evidence.divergence.step
         yield Diagnosis(
@@ -94,14 +73,5 @@ def buffer_drift(evidence: Evidence) -> Iterator[Diagnosis]:
     "is computed from.",
 )
 def buffer_differs(evidence: Evidence) -> Iterator[Diagnosis]:
-    if (wrong := wrong_buffers(evidence)) and not wrong_copies(evidence):
-        yield Diagnosis(
-            "updates-match",
-            f"{subject(wrong.names, 'leaves', 'leave')} the reference's at step {wrong.step}\n"
-            "It is a buffer, and the weights still match.",
-            wrong.names,
-            explains=_LATER,
-            severity="error" if wrong.is_used else "warning",
-            step=wrong.step,
-            rank=wrong.rank,
-        )
+    if symptom := buffers_differ(evidence):
+        yield Diagnosis.of(symptom, explains=_LATER)

@@ -16,10 +16,11 @@ from shardcheck.judge.phrases import at, listed, ranks_named, subject
 
 @cause(
     "wrap-order",
-    mistake="A module is sharded after a unit around it, which has taken its parameters already.",
+    mistake="A module is sharded after a unit around it, which has taken its parameters already. "
+    "accelerate shards the embeddings and the final norm last, so under it this happens when a "
+    "wrapped class contains them.",
     evidence="`fully_shard` raises for a module that lies inside an earlier unit.",
-    fix="shard inner modules first. accelerate shards the embeddings and the final norm last, so "
-    "name no class that contains them.",
+    fix="shard each inner module before any unit around it.",
 )
 def wrap_order(evidence: Evidence) -> Iterator[Diagnosis]:
     if late := evidence.fsdp.first(ShardedLate):

@@ -9,7 +9,7 @@ from shardcheck.record.probes.clearing import ClearingProbe
 from shardcheck.record.probes.clipping import ClippingProbe, OverflowProbe
 from shardcheck.record.probes.copies import CopyProbe
 from shardcheck.record.probes.declared import DeclaredProbe
-from shardcheck.record.probes.evaluation import EvaluationProbe
+from shardcheck.record.probes.evaluation import EvaluationOutputProbe, EvaluationProbe
 from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
 from shardcheck.record.probes.loose import LooseProbe
 from shardcheck.record.probes.meshes import MeshProbe
@@ -29,6 +29,7 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     ClearingProbe,
     ClippingProbe,
     CopyProbe,
+    EvaluationOutputProbe,
     LooseProbe,
     MeshProbe,
     DeclaredProbe,
@@ -51,6 +52,7 @@ IN_REFERENCE: tuple[type[Probe], ...] = (
     CastProbe,
     CheckpointingProbe,
     ClearingProbe,
+    EvaluationOutputProbe,
     NoiseProbe,
     OptimizerProbe,
 )

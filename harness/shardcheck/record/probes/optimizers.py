@@ -48,13 +48,13 @@ class OptimizerProbe(Probe):
             kind=type(optimizer).__name__,
             built_at=location,
             built_before_fsdp=wraps < self._wraps,
-            settings={name: _hyperparameters(group) for name, group in held.items()},
+            settings={name: hyperparameters(group) for name, group in held.items()},
             orphans=sum(tensor.grad is None for tensor in others),
         )
         self.emit_once(seen)
 
 
-def _hyperparameters(group: dict[str, object]) -> dict[str, object]:
+def hyperparameters(group: dict[str, object]) -> dict[str, object]:
     # These options choose an implementation, which may rightly depend on the kind of tensor.
     skipped = ("foreach", "fused", "capturable")
     return {

@@ -1,0 +1,104 @@
+"""Mistakes about which of its copies of a weight FSDP computes with. All rest on the trail."""
+
+from collections.abc import Iterator
+
+from shardcheck.data.trail import WholeMeetsShard
+from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
+from shardcheck.judge.endings import culprit
+from shardcheck.judge.evidence import Evidence
+from shardcheck.judge.origin.findings import origin_of_difference
+from shardcheck.judge.phrases import at, listed, subject
+
+
+@cause(
+    "stale-gather",
+    mistake="A forward pass that no backward follows leaves a unit gathered: the root, or any that "
+    "does not reshard after forward. Its shards are then loaded or updated, and the next pass "
+    "still computes with the old gathered weights.",
+    evidence="The shards are right, and a module computes with the weights of an earlier pass.",
+    fix="call reshard() on that unit after the earlier pass, before its weights change.",
+)
+def stale_gather(evidence: Evidence) -> Iterator[Diagnosis]:
+    origin = origin_of_difference(evidence)
+    if not (origin and origin.is_stale and evidence.trail):
+        return
+    trail = evidence.trail.evidence
+    units = listed(dict.fromkeys(trail.unit_of(name) or "the root" for name in origin.names))
+    earlier = f"the call{at(origin.gathered_at)}" if origin.gathered_at else "the earlier call"
+    fix = f"call reshard() on {units} after {earlier}, before the weights change."
+    if evidence.version == 1:
+        fix = (
+            f"change the weights before {earlier}, or put them into an inner unit with "
+            "FULL_SHARD: FSDP1 reshards the others only in backward."
+        )
+    yield Diagnosis(
+        "gradients-match" if evidence.divergence else "evaluation-matches",
+        "\n".join([origin.headline, *origin.lines]),
+        origin.names,
+        explains={*TRAINING, "evaluation-matches"},
+        fix=fix,
+        location=origin.location,
+        stage=origin.stage,
+    )
+
+
+@cause(
+    "lost-write",
+    mistake="A weight is changed by rebinding its `.data`, or by writing to its gathered copy. "
+    "FSDP goes back to its own shards, which have not changed.",
+    evidence="The write changes the reference's weight, and leaves FSDP's shards as they were.",
+    fix="write in place, as with param.copy_(value), and to the sharded parameter: between the "
+    "optimizer's step and the next forward pass.",
+)
+def lost_write(evidence: Evidence) -> Iterator[Diagnosis]:
+    origin = origin_of_difference(evidence)
+    if not (origin and origin.lost_writes):
+        return
+    write = origin.lost_writes[0]
+    how = f"`{write.operator}`{at(write.location)} changes only the gathered copy."
+    fix = "write between the optimizer's step and the next forward pass, where it is sharded."
+    if write.action == "rebinds":
+        how = f"The code{at(write.location)} rebinds `.data`, and FSDP keeps its own memory."
+        fix = "copy in place, under torch.no_grad(): param.copy_(value)."
+    first = evidence.divergence
+    yield Diagnosis(
+        "gradients-match" if first and first.is_of_gradients else "updates-match",
+        f"A write to {subject(origin.names)} never reaches the shards\n{how}",
+        origin.names,
+        explains={*TRAINING, "evaluation-matches"},
+        fix=fix,
+        location=write.location,
+        stage=origin.stage,
+    )
+
+
+@cause(
+    "unsharded-operand",
+    mistake="A tensor with a parameter's whole shape, such as a moving average that was copied "
+    "before wrapping or a mask, is combined with that parameter's shard.",
+    evidence="An operator outside the model raises on a shard and a tensor of the whole shape.",
+    fix="make that tensor after wrapping, from the sharded parameter, as with param.detach()"
+    ".clone() or torch.zeros_like(param).",
+)
+def unsharded_operand(evidence: Evidence) -> Iterator[Diagnosis]:
+    if fact := whole_operand(evidence):
+        made = f" The tensor was made{at(fact.made_at)}." if fact.made_at else ""
+        fix = unsharded_operand.fix
+        if evidence.version == 2:
+            fix += " Or shard it: distribute_tensor(tensor, param.device_mesh, param.placements)."
+        yield Diagnosis(
+            "completes",
+            f"An unsharded tensor meets the shard of {fact.name}\n"
+            f"The code{at(fact.location)} combines the two.{made}",
+            [fact.name],
+            explains=TRAINING_OR_CRASH,
+            fix=fix,
+            location=fact.made_at or fact.location,
+        )
+
+
+def whole_operand(evidence: Evidence) -> WholeMeetsShard | None:
+    if not (evidence.trail and (crash := culprit(evidence.fsdp))):
+        return None
+    facts = evidence.trail.evidence.leader.whole.each(WholeMeetsShard)
+    return next((fact for fact in facts if fact.location == crash[1].location), None)
