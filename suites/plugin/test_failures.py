@@ -56,3 +56,20 @@ def test_two_checks_in_one_test_cannot_share_a_baseline(project):
             shardcheck_baseline(None)
     """)
     project.runpytest().stdout.fnmatch_lines(["E *already used the baseline*", "E *name=*"])
+
+
+def test_the_summary_has_one_line_for_all_examples_that_fail_alike(project):
+    project.makepyfile("""
+        from shardcheck import api
+        from shardcheck.report.model import Finding, Report
+
+        def test_it():
+            for size in (64, 16, 4):
+                finding = Finding("sharded", "error", f"It fails at {size}", cause="broken-tie")
+                api.published(Report("", "gloo", ("cpu",), 2, findings=(finding,)))
+            raise AssertionError
+    """)
+    lines = [line for line in project.runpytest().outlines if "It fails at" in line]
+    assert [line.partition("test_it: ")[2] for line in lines] == [
+        "It fails at 4 (broken-tie), in 3 runs"
+    ]

@@ -22,17 +22,21 @@ from shardcheck.cli.flags import (
     run_flags,
     size_flags,
     target_flags,
+    timings_flag,
+    watch_flag,
 )
 from shardcheck.cli.launch_line import ScriptCommandLine
 from shardcheck.cli.optional_value import CompilingCommand
-from shardcheck.cli.output import Outputs, coloured, show
+from shardcheck.cli.output import EXIT_CODES, Outputs, coloured, show
 from shardcheck.cli.target_line import AnyTargetCommand
+from shardcheck.cli.watching import watch_files
 from shardcheck.data.quantities import parse_size
 from shardcheck.errors import BadInput, closest
 from shardcheck.judge.catalogue import CAUSES
 from shardcheck.judge.cause import Cause
 from shardcheck.options import Load, Options, Workload
 from shardcheck.report import files
+from shardcheck.report.model import Report
 
 
 @click.command(cls=CompilingCommand)
@@ -40,16 +44,26 @@ from shardcheck.report import files
 @size_flags
 @fsdp_optional_flag
 @compile_flag
+@watch_flag
+@timings_flag
 @run_flags
 @output_flags
-def verify(target: Target, workload: Workload | None, options: Options, outputs: Outputs) -> int:
+def verify(
+    target: Target, workload: Workload | None, watch: bool, options: Options, outputs: Outputs
+) -> int:
     """Train a tiny model with FSDP and without, and compare.
 
     The target is a Scenario in a Python file, or a transformers model.
     """
     workload = workload or outputs.recorded_workload
     job = api.jobs.VerifyJob(target, options, workload, outputs.needs_plan)
-    return outputs.deliver(outputs.run_job(job))
+
+    def check() -> Report:
+        return outputs.delivered(outputs.run_job(job))
+
+    if watch:
+        watch_files(check, target.files, outputs)
+    return EXIT_CODES[check().verdict]
 
 
 @click.command(cls=ScriptCommandLine, context_settings={"allow_interspersed_args": False})
@@ -67,6 +81,8 @@ def verify(target: Target, workload: Workload | None, options: Options, outputs:
 @click.option("--log", type=click.Path(path_type=Path), help="Write what the script printed.")
 @fsdp_optional_flag
 @compile_flag
+@watch_flag
+@timings_flag
 @run_flags
 @output_flags
 def run(
@@ -82,6 +98,7 @@ def run(
     resume_args: str | None,
     show_output: bool,
     log: Path | None,
+    watch: bool,
     launch_line: LaunchLine,
     options: Options,
     outputs: Outputs,
@@ -93,21 +110,27 @@ def run(
     they are. All that follows SCRIPT is the script's.
     What the script writes, renames or deletes goes to a scratch folder.
     """
-    found, sizes = api.find_script(script, module), api.parse_overrides(shrink_set)
-    command = api.ScriptCommand(found, args, config, shrink or bool(sizes), sizes)
-    log = log if api.is_rank_zero() else None
+    sizes, log = api.parse_overrides(shrink_set), log if api.is_rank_zero() else None
     if log:
         files.require_writable(log)
     added = resume if resume_args is None else api.split_arguments(resume_args)
     extent = api.Extent(joined, not no_finish, api.resume_arguments(added))
-    report = outputs.run_job(api.jobs.ScriptJob(command, options, launch_line, extent))
-    if show_output:
-        show(coloured(report.output))
-    try:
-        return outputs.deliver(report)
-    finally:
-        if log:
-            files.write(log, report.output)
+
+    def check() -> Report:
+        found = api.find_script(script, module)
+        command = api.ScriptCommand(found, args, config, shrink or bool(sizes), sizes)
+        report = outputs.run_job(api.jobs.ScriptJob(command, options, launch_line, extent))
+        if show_output:
+            show(coloured(report.output))
+        try:
+            return outputs.delivered(replace(report, sources=(str(found.file), *report.sources)))
+        finally:
+            if log:
+                files.write(log, report.output)
+
+    if watch:
+        watch_files(check, (script, config, *args, *launch_line.accelerate_flags), outputs)
+    return EXIT_CODES[check().verdict]
 
 
 @click.command(cls=AnyTargetCommand)
@@ -126,7 +149,7 @@ def plan(
     The target is a Scenario, a transformers model or a script. All that follows SCRIPT is its own.
     """
     job = api.jobs.PlanJob(target, options, workload or outputs.recorded_workload)
-    return outputs.deliver(outputs.run_job(job))
+    return EXIT_CODES[outputs.delivered(outputs.run_job(job)).verdict]
 
 
 _unpadded_flag = click.option(
@@ -169,7 +192,7 @@ def memory(
     workload = replace(workload or Workload(), **workload_fields)
     limit_bytes = None if limit is None else parse_size(limit)
     job = api.jobs.MemoryJob(target, options, workload, limit_bytes)
-    return outputs.deliver(outputs.run_job(job, log_progress=True))
+    return EXIT_CODES[outputs.delivered(outputs.run_job(job, log_progress=True)).verdict]
 
 
 @click.command()
@@ -210,7 +233,7 @@ def fit(
         model, options, workload, parse_size(limit), gpus_per_node, not no_offload
     )
     report = outputs.run_job(job, log_progress=True)
-    return outputs.deliver(api.with_config_written(report, out))
+    return EXIT_CODES[outputs.delivered(api.with_config_written(report, out)).verdict]
 
 
 _WIDTH = 100

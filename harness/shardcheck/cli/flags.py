@@ -215,6 +215,12 @@ compile_flag = click.option(
     help="Really run torch.compile, against the eager reference; aot_eager by default.",
 )
 
+# Its value reaches the command through `output_flags`.
+timings_flag = click.option("--timings", is_flag=True, help="Say where the time went.")
+watch_flag = click.option(
+    "--watch", is_flag=True, help="Check again whenever your source or config changes."
+)
+
 _REPORT_FLAGS = (
     click.option("--json", type=_FILE, help="Write a JSON report."),
     click.option("--markdown", type=_FILE, help="Write a Markdown report."),

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from shardcheck import api
 from shardcheck.cli.commands import explain, fit, memory, plan, run, verify
-from shardcheck.cli.output import EXIT_CODES, show
+from shardcheck.cli.output import EXIT_CODES, show, show_error
 from shardcheck.errors import BadInput, InternalError
 
 BAD_INPUT, OUR_BUG, INTERRUPTED = 2, 4, 130
@@ -37,7 +37,7 @@ def execute(arguments: Sequence[str]) -> int:
         show(Text(usage.getvalue().rstrip()), stderr=True)
         return BAD_INPUT
     except BadInput as error:
-        show(Text.assemble(("Error: ", "bold red"), str(error)), stderr=True)
+        show_error(error)
         return BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
         show(Text("Interrupted."), stderr=True)

@@ -12,7 +12,9 @@ from rich.style import Style
 from rich.text import Span, Text
 
 from shardcheck.api import Gate, check, is_rank_zero, jobs
+from shardcheck.cli.progress import Progress
 from shardcheck.data.finding import Location
+from shardcheck.data.progress import Phase
 from shardcheck.errors import BadInput
 from shardcheck.report import annotations, files
 from shardcheck.report.model import Report
@@ -21,6 +23,7 @@ from shardcheck.report.text import render
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 _REPORT_FLAGS = ("--json", "--markdown", "--html")
+_SECONDS_BETWEEN_LINES = 30.0
 
 
 class Outputs:
@@ -37,7 +40,9 @@ class Outputs:
         html: Path | None,
         baseline: Path | None = None,
         update: bool = False,
+        timings: bool = False,
     ) -> None:
+        self._shows_timings = timings
         if update and baseline is None:
             raise BadInput("--update has no baseline to write.", "add --baseline FILE.")
         if not is_rank_zero():
@@ -57,26 +62,36 @@ class Outputs:
         files.require_writable(path)
         _require_distinct([*self._paths, path])
 
+    @property
+    def written(self) -> set[Path]:
+        return {path.resolve() for path in self._paths}
+
     def run_job(self, job: jobs.ReportJob, log_progress: bool = False) -> Report:
         """Runs the job behind a spinner, and compares its report with the baseline, if any.
 
-        Without a terminal there is no spinner; `log_progress` then prints a line for each stage.
+        Without a terminal, a long job prints a line now and then; with `log_progress`, each one.
         """
         console = Console(stderr=True)
-        if console.is_terminal:
-            with console.status("starting torch") as status:
-                return check(job, self.gate, lambda stage: status.update(_defused(Text(stage))))
-        return check(job, self.gate, _log_stage if log_progress else lambda stage: None)
+        with contextlib.ExitStack() as stack:
+            if console.is_terminal:
+                status = stack.enter_context(console.status(Phase.IMPORTS))
+                progress = Progress(lambda text: status.update(_defused(Text(text))))
+            else:
+                progress = Progress(_log_stage, 0.0 if log_progress else _SECONDS_BETWEEN_LINES)
+            report = check(job, self.gate, progress)
+        if self._shows_timings and is_rank_zero():
+            show(Text("\n").join([*progress.table(report.own_seconds), Text()]), stderr=True)
+        return report
 
-    def deliver(self, report: Report) -> int:
-        """Writes the files, prints the report even if that fails, and returns the exit code."""
+    def delivered(self, report: Report) -> Report:
+        """Writes the files, and prints the report even if that fails."""
         try:
             for path, convert in self._files:
                 files.write(path, convert(report))
         finally:
             if is_rank_zero():
                 self._print(report)
-        return EXIT_CODES[report.verdict]
+        return report
 
     def _print(self, report: Report) -> None:
         show(render(report))
@@ -93,6 +108,10 @@ def _log_stage(stage: str) -> None:
 def show(text: Text, *, stderr: bool = False) -> None:
     """Prints text that may quote the user's program, so it is defused first."""
     _write(_defused(text), stderr=stderr)
+
+
+def show_error(error: BadInput) -> None:
+    show(Text.assemble(("Error: ", "bold red"), str(error)), stderr=True)
 
 
 def coloured(output: str) -> Text:
@@ -147,7 +166,7 @@ def _accept_command() -> str:
     for argument in arguments:
         if argument in _REPORT_FLAGS:
             next(arguments, None)
-        elif argument.partition("=")[0] not in (*_REPORT_FLAGS, "--update"):
+        elif argument.partition("=")[0] not in (*_REPORT_FLAGS, "--update", "--watch"):
             kept.append(argument)
     # Whatever follows a script's name is passed to the script, so the flag must come first.
     at = 1 if script or kept[:1] == ["run"] else len(kept)

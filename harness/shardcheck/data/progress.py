@@ -1,5 +1,6 @@
 """How far a script got after its compared steps. See [Note: Winding down]."""
 
+import enum
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,23 @@ JobPart = Literal["evaluation", "saving", "resuming", "end"]
 """The parts of a job beside its training steps."""
 Request = Literal["go on", "save", "stop"]
 """What a framework's loop is asked for after a step. It evaluates and saves before it stops."""
+
+
+class Phase(enum.StrEnum):
+    """What every check announces, beside the labels of its further experiments."""
+
+    IMPORTS = "importing torch"
+    START_UP = "starting the program"
+    STEPS = "training with and without FSDP"
+    WINDING_DOWN = "winding down"
+    JUDGING = "judging"
+
+
+@dataclass(frozen=True)
+class OwnWork:
+    """The time that the rank has spent in shardcheck's code since its last step."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from shardcheck.data.facts import Note, StepCollectives, Unmirrored
 from shardcheck.data.forward import TensorParallel
 from shardcheck.data.gradients import NotTaped, Replayed, Taped
 from shardcheck.data.parallelism import Parallelism, combined
-from shardcheck.data.trace import Step, Trace
+from shardcheck.data.progress import OwnWork, Phase
+from shardcheck.data.trace import Trace
+from shardcheck.engine.announcing import Announcer
 from shardcheck.engine.compiling import with_compilation
 from shardcheck.engine.fix_trials import with_checked_fixes
 from shardcheck.errors import BadInput, InternalError
@@ -105,7 +107,7 @@ class Check:
         runner = Runner(self, placement)
         program = self.whole_program or self.program
         leader = Run(program, taped_steps=0 if runner.why_no_tape else self.taped_steps)
-        runs = runner.side_by_side("training with and without FSDP", leader, program)
+        runs = runner.side_by_side(Phase.STEPS, leader, program)
         first = (_replay, _on_one_rank, _provoke, *self.extras, _twin, _train_mode)
         evidence, report = _judged(runner, runs.of_model(0), first)
         for index in range(1, runs.fsdp.models):
@@ -115,6 +117,8 @@ class Check:
                 )
         if self.change:
             return report
+        own_seconds = sum(each.seconds for each in evidence.fsdp.of_rank(0, OwnWork))
+        report = replace(report, sources=tuple(current_job.sources), own_seconds=own_seconds)
         report = with_checked_fixes(
             report, evidence, lambda change: replace(self, change=change).run(placement)
         )
@@ -295,7 +299,9 @@ class Runner:
         placement = self.placement
         if not placement.cluster:
             placement = replace(placement, backend="gloo", world_size=1, gpus=placement.gpus[:1])
-        (replay,) = replace(self, placement=placement).launch("replaying", ReplayTapes(files))
+        (replay,) = replace(self, placement=placement).launch(
+            "replaying the tape", ReplayTapes(files)
+        )
         if found := culprit(replay):
             how = describe(replay, *found).partition("\n")[0].removeprefix("Rank 0 ")
             replay.ranks[0].events.append(NotTaped(f"its replay failed ({how})"))
@@ -306,24 +312,17 @@ class Runner:
         return settled(Evidence(first, second, self.check.expected))
 
     def launch(self, label: str, *runs: RankTask) -> list[Trace]:
-        steps = 0
-
-        def show_step(run: int, rank: int, event: object) -> None:
-            nonlocal steps
-            if (run, rank) == (0, 0) and isinstance(event, Step):
-                steps += 1
-                announce(f"{label}: step {steps}")
-
         if change := self.check.change:
-            label = f"trying a fix: {label}"
+            label = "trying a fix"
             runs = tuple(replace(r, change=change) if isinstance(r, Run) else r for r in runs)
-        announce(label)
+        on_event = Announcer(label, self.check.expected.steps).note
         if isinstance(backend := self.check.options.compile, str):
             runs = tuple(
                 replace(run, compile=backend) if isinstance(run, Run) and not run.plain else run
                 for run in runs
             )
-        logs = run_ranks(runs, self.placement, self.check.options.timeout, show_step)
+        logs = run_ranks(runs, self.placement, self.check.options.timeout, on_event)
+        announce(Phase.JUDGING)
         traces = [Trace(ranks) for ranks in logs]
         for trace in traces:
             # A collective of ours fails by itself when another rank has died.

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from shardcheck.errors import BadInput, closest, reason_of
-from shardcheck.launch.protocol import announce
+from shardcheck.launch.protocol import announce, current_job
 from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.options import Options
+from shardcheck.patching.user_code import users_modules
 from shardcheck.programs.script.launch import LaunchLine
 from shardcheck.programs.script.source import ScriptCommand
 from shardcheck.scenario import Scenario
@@ -24,6 +25,7 @@ from shardcheck.scenario import Scenario
 class ScenarioTarget:
     scenario: Scenario
     warm: tuple[str, ...] = ()
+    files = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.scenario, Scenario):
@@ -55,6 +57,11 @@ class ModelTarget:
     cp: int | None = None
 
     @property
+    def files(self) -> tuple[Path | None, ...]:
+        """Those that describe the target, if they exist."""
+        return self.config, Path(self.model, "config.json")
+
+    @property
     def _uses_accelerate(self) -> bool:
         return any(each is not None for each in (self.config, self.tp, self.cp))
 
@@ -83,6 +90,10 @@ class FileTarget:
     name: str
     warm: tuple[str, ...] = ()
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path,)
+
     @classmethod
     def parse(cls, text: str) -> "FileTarget":
         file, colon, name = text.rpartition(":")
@@ -109,10 +120,11 @@ class FileTarget:
             # The file may import a team's GPU code, which asks about the GPU as it is imported.
             show_gpus(options.gpu_name, on_use=lambda: None)
             stand_in_for_missing_libraries(note=lambda text: None)
-        path = self.path.absolute()
+        path, known = self.path.absolute(), set(sys.modules)
         # Ranks that the spare forks get these functions by running the file, side effects and all.
         for key, function in self._functions.items():
             pickle_as(function, functools.partial(_load_function, path, self.name, key))
+        current_job.sources.update(users_modules(but=known))
         return self._scenario
 
     @property

@@ -74,7 +74,8 @@ def weights_change(evidence: Evidence) -> Iterator[Symptom]:
             f"{subject(static, 'moves', 'move')} in the reference.",
             parameters=static,
             step=first.step,
-            is_consequence=_diverged_before(evidence, first.step),
+            is_consequence=_diverged_before(evidence, first.step)
+            or _ends_in_a_crash(evidence, first),
         )
     elif not (evidence.moved or evidence.never_stepped or evidence.is_only_warming_up):
         yield Symptom(
@@ -115,7 +116,7 @@ def _describe_mismatch(evidence: Evidence, found: Mismatch, quantity: str) -> Sy
         f"rounding explains {worst.tolerance:.1e}.\n{when[found.point]}",
         parameters=found.names,
         step=found.step,
-        is_consequence=found is not evidence.divergence,
+        is_consequence=found is not evidence.divergence or _ends_in_a_crash(evidence, found),
     )
 
 
@@ -177,6 +178,12 @@ def sharded(evidence: Evidence) -> Iterator[Symptom]:
 
 def _error_unless_third_party(evidence: Evidence) -> Severity:
     return "warning" if evidence.expected.is_third_party else "error"
+
+
+def _ends_in_a_crash(evidence: Evidence, found: Mismatch) -> bool:
+    """Only the reference may then have run the lines that follow the optimizer's step."""
+    is_last = found.point == "update" and found.step == len(evidence.fsdp.whole.steps)
+    return is_last and any(ending.kind == "raised" for ending in evidence.fsdp.endings)
 
 
 def _diverged_before(evidence: Evidence, step: int) -> bool:

@@ -34,6 +34,7 @@ _BOOT = (
 )
 _ALWAYS_WARM = ("torch", "torch._dynamo")
 _ROOM_NEEDED = 1 << 16
+_MOST_REMEMBERED = 2048
 # The packages whose import has initialised the CUDA driver in an earlier server.
 _never_warm: set[str] = set()
 
@@ -146,6 +147,7 @@ class _ServerGone(InternalError):
 
 _servers: dict[bool, _Server] = {}
 """The ordinary server, and under True one for the variables that the latest script has set."""
+_remembered: dict[str, bytes] = {}
 _one_job_at_a_time = threading.Lock()
 
 
@@ -155,11 +157,15 @@ def run_job(job: Job[T], on_progress: Callable[[str], None] | None = None) -> T:
     modules = dict.fromkeys((*job.warm, *imported_libraries()))
     while True:
         replaced = {name: os.environ.get(name) for name in variables}
-        request = Request(pickled, _environment(variables), os.getcwd(), _path(), replaced)  # noqa: PTH109
+        request = Request(
+            pickled, _environment(variables), str(Path.cwd()), _path(), replaced, _remembered
+        )
         with _one_job_at_a_time:
             answer = _run_on_any_server(
                 request, modules, variables, on_progress or (lambda text: None)
             )
+        _remembered.clear()
+        _remembered.update(list(answer.remembered.items())[-_MOST_REMEMBERED:])
         if not isinstance(answer.error, ImportAgain):
             return cast(T, answer.result())
         variables.update(answer.error.variables)  # See [Note: Variables that are read on import].

@@ -32,6 +32,7 @@ class Request:
     directory: str
     path: list[str]
     replaced_variables: dict[str, str | None]
+    remembered: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Answer:
     error: Exception | None
     imported: tuple[str, ...]
     """The library modules that the job needed, for the server to import before the next."""
+    remembered: dict[str, bytes]
 
     def result(self) -> object:
         if self.error is not None:
@@ -77,6 +79,10 @@ class CurrentJob:
     """The library modules that the job's ranks had to import for themselves."""
     replaced_variables: dict[str, str | None] = field(default_factory=dict)
     """The caller's values of the variables that were set for the script's imports."""
+    sources: set[str] = field(default_factory=set)
+    """The files of the user's modules that its ranks have imported."""
+    remembered: dict[str, bytes] = field(default_factory=dict)
+    """Results that depend on nothing but their key. The caller hands them from job to job."""
 
 
 current_job = CurrentJob()

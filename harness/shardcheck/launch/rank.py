@@ -31,6 +31,7 @@ from shardcheck.launch.processes import flush_output
 from shardcheck.launch.protocol import current_job, imported_libraries
 from shardcheck.launch.scratch import keep_shared_memory_apart
 from shardcheck.launch.tracebacks import describe_exception
+from shardcheck.patching.user_code import users_modules
 from shardcheck.patching.versions import moved_api
 
 BEAT = 0.2
@@ -43,6 +44,21 @@ class Imported:
     """The library modules that a rank had to import for itself."""
 
     modules: list[str]
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The files of the user's modules that a rank has imported."""
+
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """An entry for `current_job.remembered`."""
+
+    key: str
+    value: bytes
 
 
 @dataclass
@@ -58,6 +74,7 @@ class Rank:
     thread: threading.Thread = field(default_factory=threading.current_thread)
     """The thread that runs the training loop."""
     is_in_own_code: bool = False
+    own_seconds: float = 0.0
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _pid: int = field(default_factory=os.getpid)
 
@@ -86,6 +103,7 @@ class Rank:
     def own_code(self) -> Iterator[None]:
         """An exception in here ends the rank: the program must not catch it, nor get the blame."""
         was_inside, self.is_in_own_code = self.is_in_own_code, True
+        entered_at = time.perf_counter()
         try:
             yield
         except Exception as error:
@@ -93,6 +111,8 @@ class Rank:
             self.end(self.fault_of_the_machine(error) or bug)
         finally:
             self.is_in_own_code = was_inside
+            if not was_inside:
+                self.own_seconds += time.perf_counter() - entered_at
 
     def crash(self, error: BaseException) -> NoReturn:
         """Ends the rank for an exception that the program has not caught."""
@@ -112,6 +132,7 @@ class Rank:
             groups.announce_finished(self.index)
         flush_output()
         self.emit(Imported([name for name in imported_libraries() if name not in _inherited]))
+        self.emit(Sources(users_modules(_inherited)))
         self.emit(ending)
         while True:
             signal.pause()
@@ -220,7 +241,7 @@ def seed_everything(seed: int) -> None:
 
 def _beat(rank: Rank, parent: int) -> NoReturn:
     """Tell the watchdog when the training thread stands still, and never outlive the watchdog."""
-    last, beats = None, 0
+    last, beats, modules = None, 0, len(sys.modules)
     try:
         while os.getppid() == parent:
             time.sleep(BEAT)
@@ -230,6 +251,9 @@ def _beat(rank: Rank, parent: int) -> NoReturn:
             del frame, frames  # They would keep the threads' tensors alive.
             beats = beats + 1 if position == last else 0
             last = position
+            # A rank that hangs is killed, and cannot say at its end what it has imported.
+            if modules != (modules := len(sys.modules)):
+                rank.emit(Sources(users_modules(_inherited)))
             rank.emit(Heartbeat(beats, rank.link.activity if rank.link else None))
     finally:
         os._exit(1)

@@ -26,6 +26,7 @@ from shardcheck.launch.processes import adopt_orphans, end_descendants, end_job,
 from shardcheck.launch.protocol import Request, TouchedDriver, current_job
 from shardcheck.launch.scratch import scratch_folder
 from shardcheck.patching import Function, patch
+from shardcheck.patching.aliases import index_aliases
 from shardcheck.patching.user_code import is_users
 from shardcheck.patching.versions import require_supported_torch
 
@@ -70,6 +71,7 @@ def _warm(modules: Iterable[str]) -> TouchedDriver | None:
                 importlib.import_module(name)
             if driver_may_be_initialised():
                 return TouchedDriver(name)
+    index_aliases()
     gc.freeze()
     gc.enable()
     return None
@@ -108,6 +110,7 @@ def _execute(request: Request) -> object:
     os.environ.clear()
     os.environ.update(request.environment)
     current_job.replaced_variables = request.replaced_variables
+    current_job.remembered = request.remembered
     os.chdir(request.directory)
     sys.path[:] = request.path
     importlib.invalidate_caches()

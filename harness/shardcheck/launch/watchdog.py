@@ -27,7 +27,7 @@ from shardcheck.launch.budget import Budget
 from shardcheck.launch.forks import Forks
 from shardcheck.launch.placement import Placement, UnusableGpus
 from shardcheck.launch.protocol import current_job
-from shardcheck.launch.rank import BEAT, Imported, RankTask
+from shardcheck.launch.rank import BEAT, Imported, RankTask, Remembered, Sources
 from shardcheck.launch.remote import RemoteForks, serve_rank_zero
 from shardcheck.launch.torchrun import is_rank_zero
 
@@ -81,6 +81,10 @@ class _Run:
                     self._crashed_at = self._crashed_at or time.monotonic()
             case Imported():
                 current_job.imported.update(dict.fromkeys(event.modules))
+            case Sources():
+                current_job.sources.update(event.files)
+            case Remembered():
+                current_job.remembered[event.key] = event.value
             case BadInput():
                 raise event
             case _:

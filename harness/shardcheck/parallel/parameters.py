@@ -1,5 +1,6 @@
 """A model's modules and parameters as one rank holds them, whatever has wrapped the model."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -59,9 +61,12 @@ class LocalParameter:
 def region_of(tensor: Tensor) -> Region:
     if not isinstance(tensor, DTensor):
         return Region((0,) * tensor.ndim, tuple(tensor.shape))
-    size, start = compute_local_shape_and_global_offset(
-        tensor.shape, tensor.device_mesh, tensor.placements
-    )
+    return _region_under(tensor._spec)
+
+
+@functools.cache
+def _region_under(spec: DTensorSpec) -> Region:
+    size, start = compute_local_shape_and_global_offset(spec.shape, spec.mesh, spec.placements)
     return Region(tuple(start), tuple(size))
 
 

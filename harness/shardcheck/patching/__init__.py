@@ -32,6 +32,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from shardcheck.patching.aliases import Alias, aliases_of, index_aliases, rebind
 from shardcheck.patching.user_code import module_of, stack
 from shardcheck.patching.versions import changed_api
 
@@ -121,20 +122,21 @@ def patch_everywhere(owner: Any, name: str, wrapper: Function) -> None:
 
 def override_everywhere(values: Mapping[tuple[Any, str], Any], spare: Collection[str] = ()) -> None:
     """`override` for each (owner, name), and for every module's own name for the same object."""
+    index_aliases()
     by_id = {}
     for (owner, name), value in values.items():
         register_patch(owner, name)
         by_id[id(getattr(owner, name))] = value
-    for name, module in list(sys.modules.items()):
-        if name in spare or not issubclass(type(module), ModuleType):
-            continue
-        namespace = object.__getattribute__(module, "__dict__")
-        if not by_id.keys().isdisjoint(map(id, namespace.values())):
-            for key, value in list(namespace.items()):
-                namespace[key] = by_id.get(id(value), value)
-        if name in _EARLY_BINDERS:
-            for owner in [value for value in namespace.values() if isinstance(value, type)]:
-                _replace_in_class(owner, by_id)
+    for owner, name in values:
+        original = getattr(owner, name)
+        # A plain `patch` may have put another function there since the module was indexed.
+        own = [Alias(owner.__name__, vars(owner), name)] if isinstance(owner, ModuleType) else []
+        for alias in (*aliases_of(original), *own) if id(original) in by_id else ():
+            if alias.module not in spare:
+                rebind(alias, by_id[id(original)])
+    for module in filter(None, map(sys.modules.get, _EARLY_BINDERS)):
+        for owner in [value for value in vars(module).values() if isinstance(value, type)]:
+            _replace_in_class(owner, by_id)
 
 
 def _replace_in_class(owner: type, by_id: Mapping[int, Any]) -> None:

@@ -4,9 +4,9 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 
 from shardcheck.data.finding import Location
 from shardcheck.data.libraries import LIBRARIES, library_of
@@ -45,6 +45,14 @@ def _framework_folders() -> Iterator[str]:
 def folders_of(package: str) -> tuple[str, ...]:
     """Where a package's source is, wherever it is installed; nowhere if it is not imported."""
     return tuple(f"{each}{os.sep}" for each in getattr(sys.modules.get(package), "__path__", ()))
+
+
+def users_modules(but: Collection[str] = ()) -> list[str]:
+    """The files of those that have been imported."""
+    modules = (module for name, module in list(sys.modules.items()) if name not in but)
+    namespaces = (vars(module) for module in modules if type(module) is ModuleType)
+    files = (namespace.get("__file__") for namespace in namespaces)
+    return [file for file in files if isinstance(file, str) and is_users(file)]
 
 
 def runs_users_code(frame: FrameType) -> bool:

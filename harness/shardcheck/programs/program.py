@@ -27,6 +27,7 @@ from shardcheck.programs.compiling import (
     hide_from_dynamo,
     keep_modes_across_compiled_calls,
 )
+from shardcheck.programs.dtensor_shapes import remember_result_shapes
 from shardcheck.programs.size_limit import total_memory
 from shardcheck.record.oracle import Oracle
 from shardcheck.record.probes import IN_FSDP_RUN, IN_REFERENCE
@@ -74,6 +75,7 @@ class Run:
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
         when_configuring.apply(Configuring(rank.emit, self.change))
+        remember_result_shapes(rank)
         keep_modes_across_compiled_calls()
         probes = (*IN_FSDP_RUN, *self.program.probes)
         if self.plain:

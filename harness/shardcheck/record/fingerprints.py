@@ -5,6 +5,7 @@ import math
 import zlib
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardcheck.data.fingerprints import POSITIONS, Fingerprint
@@ -38,7 +39,8 @@ def fingerprint(
 def glimpse(local: Tensor) -> bytes:
     """Evenly spaced elements, as doubles. It does not read the others."""
     spaced = local.detach().reshape(-1)[:: (local.numel() // POSITIONS) | 1]
-    return as_array(spaced.clone()).real.astype(np.float64).tobytes()
+    # A copy, since NumPy would pin memory that FSDP has yet to free.
+    return spaced.real.to("cpu", torch.float64, copy=True).numpy().tobytes()
 
 
 @functools.cache

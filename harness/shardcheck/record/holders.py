@@ -23,6 +23,8 @@ from shardcheck.scenario import Loop, Scenario
 _MOST_ENTRIES = 2048
 _MOST_OBJECTS = 20_000
 _PLAIN = (str, bytes, int, float, type(None))
+# Most of these are empty tables of hooks.
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CLOSED_PACKAGES = ("shardcheck", "torch.distributed", "torch._", "logging", "numpy", "threading")
 
 _Members = list[tuple[str, Any]]
@@ -88,15 +90,15 @@ def _members(owner: Any) -> _Members:
             items = base.__iter__(owner) if base.__len__(owner) <= _MOST_ENTRIES else ()
             pairs = ((f"[{index}]", each) for index, each in enumerate(items))
         else:
-            pairs = ((f".{name}", each) for name, each in _attributes(owner) if _may_hold(each))
+            return [(f".{name}", each) for name, each in _attributes(owner) if _may_hold(each)]
         return [(key, each) for key, each in pairs if not issubclass(type(each), _PLAIN)]
     except Exception:  # Another thread may change it meanwhile, or its class may be odd.
         return []
 
 
 def _may_hold(value: Any) -> bool:
-    """Most attributes of a module are empty tables of hooks."""
-    return not issubclass(type(value), dict) or dict.__len__(value) > 0
+    kind = type(value)
+    return dict.__len__(value) > 0 if issubclass(kind, dict) else not issubclass(kind, _PLAIN)
 
 
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
@@ -136,6 +138,7 @@ def _in_dictionary(owner: object) -> Iterator[tuple[str, Any]]:
     found = dict(object.__getattribute__(owner, "__dict__"))
     if issubclass(type(owner), nn.Module):
         yield from found.pop("_modules", {}).items()
+        found = {name: each for name, each in found.items() if name not in _OF_EVERY_MODULE or each}
         found.pop("_parameters", None)
     elif issubclass(type(owner), Optimizer):
         found.pop("state", None)  # It is large, and shows in the updates.

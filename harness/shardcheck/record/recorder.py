@@ -34,7 +34,7 @@ from torch.optim import Optimizer
 
 from shardcheck.data.events import Collective, Ending, Transfer
 from shardcheck.data.facts import Note, StepCollectives
-from shardcheck.data.progress import LastLineRun, NextModel
+from shardcheck.data.progress import LastLineRun, NextModel, OwnWork
 from shardcheck.data.trace import Point, Start
 from shardcheck.launch.device import device
 from shardcheck.launch.groups import first_proposal
@@ -153,12 +153,14 @@ class Recorder:
         self._skipped_steps += self._step.skipped
         for oracle in self._oracles:
             oracle.after_step()
-        moved = self._snapshot.distances(self._inventory)
-        for probe in self._probes:
-            probe.after_step()
-        self._compare("update", moved, moved)
         noise = max((oracle.loss_noise(self._precision) for oracle in self._oracles), default=0.0)
-        step = self._step.to_step(self._inventory, self._snapshot, moved, noise)
+        # The next batch may have been drawn, which switches modes on that would slow all this down.
+        with torch._C.DisableTorchFunction():
+            moved = self._snapshot.distances(self._inventory)
+            for probe in self._probes:
+                probe.after_step()
+            self._compare("update", moved, moved)
+            step = self._step.to_step(self._inventory, self._snapshot, moved, noise)
         self._step = StepRecord()
         if not all(oracle.needs_weights for oracle in self._oracles):
             step = replace(step, moved={}, weights={})
@@ -168,6 +170,8 @@ class Recorder:
         if self._closed_steps <= _STEADY_STEP:
             self.rank.emit(StepCollectives(tuple(self._collectives)))
         self._collectives.clear()
+        self.rank.emit(OwnWork(self.rank.own_seconds))
+        self.rank.own_seconds = 0.0
         self.rank.emit(step)
         taken = self._closed_steps - self._skipped_steps
         self.stop_policy.after_update(taken, self._skipped_steps)

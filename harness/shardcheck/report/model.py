@@ -62,6 +62,10 @@ class Report:
     not_checked: tuple[str, ...] = ()
     """The parts of the job that a pass does not cover, in words."""
     fit: Fit | None = None
+    sources: tuple[str, ...] = field(default=(), compare=False)
+    """The files of the user's modules that the check imported."""
+    own_seconds: float = field(default=0.0, compare=False)
+    """How long the first rank spent in shardcheck's code during the compared steps."""
 
     @property
     def has_errors(self) -> bool:

@@ -2,6 +2,7 @@
 
 from shardcheck.data.events import Ending
 from shardcheck.data.trail import CrashedInUnit, Use
+from shardcheck.judge.crashes import is_about_shards
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.origin.search import Origin
@@ -19,6 +20,10 @@ def crash_origin(trail: Evidence, crash: Ending) -> Origin | None:
     here = [use for use in uses if use.location == crash.location]
     involved = [use for use in here if use.action == "fails" or use.is_freed]
     involved = involved or [use for use in here if use.action == "reads"]
+    if is_about_shards(crash):  # A shard that forward has accepted may fail only in backward.
+        involved = involved or [
+            use for use in uses if (use.action, use.role) == ("reads", "weight")
+        ]
     if in_fsdp := next(only(CrashedInUnit, events), None):
         names = in_fsdp.names
         lines = [f"FSDP raises as it handles {_unit_named(trail.unit_of(names[0]))}."]

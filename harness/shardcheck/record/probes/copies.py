@@ -158,10 +158,11 @@ class CopyProbe(Probe):
 
     def _look(self, step: int) -> None:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            weights, covered = _Weights(self.inventory), set(map(id, self.inventory.paths))
-            found = list(holders())
+            found, covered = list(holders()), set(map(id, self.inventory.paths))
+            others = [each for each in found if each.tensors or id(each.owner) not in covered]
+            weights = _Weights(self.inventory)
             weights.leave_out(_shared_storages(found))
-            for holder in found:
+            for holder in others:
                 # A module may be half built, and a tensor of a kind that cannot be read.
                 with contextlib.suppress(Exception):
                     self._describe(holder, step, weights, covered)
