@@ -69,7 +69,7 @@ def test_the_summary_has_one_line_for_all_examples_that_fail_alike(project):
                 api.published(Report("", "gloo", ("cpu",), 2, findings=(finding,)))
             raise AssertionError
     """)
-    lines = [line for line in project.runpytest().outlines if "It fails at" in line]
+    lines = [line for line in project.runpytest().outlines if "test_it: It fails" in line]
     assert [line.partition("test_it: ")[2] for line in lines] == [
         "It fails at 4 (broken-tie), in 3 runs"
     ]

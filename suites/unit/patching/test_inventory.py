@@ -65,6 +65,8 @@ def the_rarer_patches():
     from shardcheck.launch.placement import Placement
     from shardcheck.oracles.joined.first_step import RankOfMany
     from shardcheck.oracles.tape.updates import act_as_one_rank
+    from shardcheck.oracles.trail.calls import CallProbe
+    from shardcheck.oracles.trail.uses import UseWatch
     from shardcheck.oracles.twin.watch import TwinWatch
     from shardcheck.parallel.fsdp_on_cpu import _reduce_scatter_as_asked
     from shardcheck.plan.fsdp_overrides import add_units, compute_in
@@ -77,7 +79,7 @@ def the_rarer_patches():
 
     _note_trainer_overrides(read_config(CONFIGS / "fsdp2.yaml"), print)
     if has(FSDP2_IN_ACCELERATE):
-        wrap_exactly((), SimpleNamespace(fsdp_version=2))
+        wrap_exactly((), SimpleNamespace(fsdp_version=2, auto_wrap_policy=None))
     if has("accelerate>=1.10"):
         accept_split_model(SimpleNamespace())
     _reduce_scatter_as_asked()
@@ -96,6 +98,8 @@ def the_rarer_patches():
     on_gpu.use_math_attention()
     on_gpu.gather_tensors_one_by_one("CUDA")
     act_as_one_rank()
+    CallProbe(print, None)
+    UseWatch(SimpleNamespace(is_in_own_code=True))
     Magnified(SimpleNamespace(run=print)).run(None)
     return applied()
 
