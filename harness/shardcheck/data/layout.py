@@ -69,6 +69,12 @@ class Layout:
     def layers(self) -> set[str]:
         return repeated_layers(self.modules, self.parameters)
 
+    def is_plain_fsdp(self, ranks: int) -> bool:
+        """Whether every unit spans all the ranks, and nothing trains outside the units."""
+        spans = {unit.settings.shards * unit.settings.replicas for unit in self.units}
+        trained = (each for each in self.parameters.values() if each.trainable and each.numel)
+        return spans == {ranks} and all(each.unit for each in trained)
+
     def computes_in_fp32(self, unit: Unit) -> bool:
         """Whether the unit's largest parameter does. Adapters often do beside a 16-bit layer."""
         largest = max(map(self.parameters.__getitem__, unit.parameters), key=lambda p: p.numel)

@@ -186,9 +186,7 @@ class Evidence:
             return found
         if not self.layout.units:
             return Unmirrored("FSDP is not on")
-        spans = {unit.settings.shards * unit.settings.replicas for unit in self.layout.units}
-        is_plain = spans == {self.leader.world_size} and all(map(self.unit_of, self.trainable))
-        if self.is_model_parallel and not is_plain:
+        if self.is_model_parallel and not self.layout.is_plain_fsdp(self.leader.world_size):
             return Unmirrored("the ranks hold different parts of the model")
         return found
 

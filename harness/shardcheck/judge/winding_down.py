@@ -27,6 +27,8 @@ def settled(evidence: Evidence) -> Evidence:
 
 def _why_not_fsdps_fault(evidence: Evidence, rank: int, ending: Ending) -> str | None:
     fsdp, reference = evidence.leader, evidence.reference
+    if ending.kind == "timeout" and evidence.divergence:
+        return "The script was not run to its end, since the compared steps differ."
     if ending.kind == "timeout":
         return f"The script was still running{at(ending.location)} when its time to end was up."
     if ending.kind == "bug":

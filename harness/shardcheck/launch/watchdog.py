@@ -177,8 +177,7 @@ def _watch(
         for index, rank, event in forks.poll(BEAT):
             runs[index].note(rank, event)
             on_event(index, rank, event)
-            if index == 0:
-                budget.note(rank, event)
+            budget.note(index, rank, event)
         if time.monotonic() > deadline or (budget.is_spent and not runs[0].may_hang):
             _time_out(runs, forks)
         _conclude(runs, forks)

@@ -9,6 +9,8 @@ steps it is hurried along:
     over a `DataLoader`                     after a few seconds at most, each epoch ends early
     any other                               it does not, and the watchdog's time budget cuts it
 
+If the compared steps have failed, the watchdog ends it at once.
+
 The recorder and the lock-step go on meanwhile, so that both runs save the same weights and start a
 second model from the same state. Their events stay out of a `Trace`, except through `whole`. All
 ranks of both runs must end a loop at the same batch, so they go by the first rank's clock.
