@@ -1,6 +1,6 @@
-"""Times one parity test four ways, and how shardcheck's cost grows. All of it on the CPU.
+"""Times a cold command, and measures what a check costs in memory. All of it on the CPU.
 
-    ci/venv python ci/benchmark_speed.py [launch] [steps] [size] [memory] [tape]
+    ci/venv python ci/benchmark_speed.py [launch] [memory] [tape]
 
 The test is ci/parity.py: a tiny Llama on 2 ranks, 8 steps with FSDP and 8 without.
 """
@@ -72,12 +72,7 @@ def table(header, rows):
 
 
 def launch():
-    assert_parity(parity.scenario())
     times = {
-        "a fresh `torchrun`": seconds(partial(torchrun, 1)),
-        "the floor: ranks that are running already": floor(repeats=5 * REPEATS),
-        "shardcheck, warm": seconds(partial(assert_parity, parity.scenario()), 5 * REPEATS),
-        "shardcheck, warm, 1 step": seconds(partial(assert_parity, parity.scenario(), steps=1)),
         "shardcheck, cold command": seconds(
             partial(command, "shardcheck", "verify", f"{HERE}/parity.py:scenario")
         ),
@@ -85,14 +80,13 @@ def launch():
             partial(command, "shardcheck", "verify", "--model", "llama")
         ),
         "`shardcheck --help`": seconds(partial(command, "shardcheck", "--help")),
-        # Last, since it imports much that the warm server would then import too.
         "PyTorch's `MultiProcessTestCase`": seconds(with_pytorchs_test_class),
     }
     table(["way", "seconds"], [(name, f"{value:.2f}") for name, value in times.items()])
 
 
 def measured(size, steps):
-    """Seconds, the growth of each run's largest rank, and the peak of the job that judges."""
+    """Seconds, and the growth of each run's largest rank."""
     with tempfile.TemporaryDirectory() as folder:
         before = {}
 
@@ -111,59 +105,17 @@ def measured(size, steps):
                 )
 
         checked = Scenario(build, parity.shard, parity.batch, parity.loss, steps=steps, step=step)
-        with JobMemory() as job:
-            elapsed = seconds(partial(assert_parity, checked, timeout=3600), repeats=1)
+        elapsed = seconds(partial(assert_parity, checked, timeout=3600), repeats=1)
         grown = [
             max(int(f.read_text()) for f in Path(folder).glob(f"{run}-*"))
             for run in ("fsdp", "plain")
         ]
-    return elapsed, *grown, job.peak
-
-
-class JobMemory(threading.Thread):
-    def __enter__(self):
-        self.peak, self._done = 0, threading.Event()
-        self.start()
-        return self
-
-    def run(self):
-        while not self._done.wait(0.25):
-            for job in (job for server in psutil.Process().children() for job in server.children()):
-                try:
-                    self.peak = max(self.peak, job.memory_info().rss)
-                except psutil.NoSuchProcess:
-                    continue
-
-    def __exit__(self, *_):
-        self._done.set()
-        self.join()
-
-
-def steps():
-    assert_parity(parity.scenario())
-    rows = [(count, *measured("tiny", count)) for count in (8, 80, 800)]
-    header = [
-        "steps",
-        "seconds",
-        "FSDP rank grows, MiB",
-        "reference rank grows, MiB",
-        "judge's process, MiB",
-    ]
-    table(header, [(n, f"{s:.1f}", *(round(each / MIB) for each in held)) for n, s, *held in rows])
+    return elapsed, *grown
 
 
 def parameters_of(size):
     with torch.device("meta"):
         return sum(parameter.numel() for parameter in parity.build(size).parameters())
-
-
-def size():
-    assert_parity(parity.scenario())
-    rows = [
-        (f"{parameters_of(name):,}", f"{floor(name, 4, 1):.1f}", f"{measured(name, 4)[0]:.1f}")
-        for name in ("1M", "10M", "124M")
-    ]
-    table(["parameters", "the floor, seconds", "shardcheck, seconds"], rows)
 
 
 def memory():
@@ -208,12 +160,20 @@ def taped(size, is_on):
     return report, elapsed, rank, replay.peak
 
 
-class ReplayMemory(JobMemory):
+class ReplayMemory(threading.Thread):
     """The replay is the only process that starts after the ranks' last step."""
 
     def __init__(self, ended):
         super().__init__()
-        self._ended = ended
+        self.peak, self._ended, self._done = 0, ended, threading.Event()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self.join()
 
     def run(self):
         while not self._ended.exists() and not self._done.wait(0.01):
@@ -242,6 +202,6 @@ def tape():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (launch, steps, size, memory, tape)}
+    parts = {part.__name__: part for part in (launch, memory, tape)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -18,6 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 SIZES = {
     # Vocabulary, width and layers.
     "tiny": (128, 32, 2),
+    "deep": (128, 32, 23),
     "1M": (1024, 128, 3),
     "10M": (4096, 320, 5),
     "124M": (7168, 768, 12),

@@ -20,6 +20,7 @@ jobs:
           - slow
           - sweep
           - properties
+          - origins
           - integrations
           - torch 2.8
           - torch 2.11

@@ -1,4 +1,4 @@
-"""The faults of stock models and of accelerate that docs/models.md lists, and their fixes."""
+"""The faults of stock models and of accelerate that docs/hugging-face.md lists, and their fixes."""
 
 import pytest
 

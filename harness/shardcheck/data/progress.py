@@ -15,7 +15,7 @@ Request = Literal["go on", "save", "stop"]
 class Phase(enum.StrEnum):
     """What every check announces, beside the labels of its further experiments."""
 
-    IMPORTS = "importing torch"
+    IMPORTS = "importing libraries"
     START_UP = "starting the program"
     STEPS = "training with and without FSDP"
     WINDING_DOWN = "winding down"

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from shardcheck.data.libraries import library_of
+from shardcheck.data.progress import Phase
 from shardcheck.data.quantities import counted
 from shardcheck.engine.experiments import Check
 from shardcheck.engine.joined import in_one_process
@@ -94,7 +95,7 @@ def _scaling_note(launch: Launch, ranks: int) -> str:
 
 def import_once(command: ScriptCommand) -> None:
     """What is imported before the fork need not be imported by every rank of both runs."""
-    announce("importing the script's libraries")
+    announce(Phase.IMPORTS)
     names = []
     for name in sorted(command.script.imports):
         library = library_of(name)
