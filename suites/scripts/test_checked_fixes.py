@@ -34,11 +34,11 @@ def test_an_accelerate_config_gets_the_lines_that_mend_it(config):
     assert check(SCRIPT, "wraps_nothing", config=config, strict=True).ok
 
 
-def test_a_crash_without_a_rule_gets_the_setting_that_passes():
+def test_a_plugin_gets_the_argument_that_mends_it():
     report = check(SCRIPT, "flattens_frozen_weights")
 
     (finding,) = report.findings
-    assert (finding.cause, finding.fix_checked) == (None, True)
+    assert (finding.cause, finding.fix_checked) == ("mixed-unit", True)
     assert finding.fix == (
         "pass use_orig_params=True to FullyShardedDataParallelPlugin (checked: passes)."
     )

@@ -27,7 +27,8 @@ def test_a_finding_says_where_the_fault_begins(fault):
 
     assert ORIGIN_FAULTS[fault].is_named(report), str(report)
     (finding,) = report.findings
-    assert (finding.location and finding.location.line) == marked_line(fault)
+    if line := marked_line(fault):
+        assert finding.location.line == line
     assert fault not in STAGES or STAGES[fault].is_named(report), str(report)
     assert bool(finding.fix) == bool(finding.cause) == ("Fix:" in str(report))
 

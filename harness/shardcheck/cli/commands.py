@@ -33,7 +33,7 @@ from shardcheck.cli.watching import watch_files
 from shardcheck.data.quantities import parse_size
 from shardcheck.errors import BadInput, closest
 from shardcheck.judge.catalogue import CAUSES
-from shardcheck.judge.cause import Cause
+from shardcheck.judge.cause import Cause, CheckName
 from shardcheck.options import Load, Options, Workload
 from shardcheck.report import files
 from shardcheck.report.model import Report
@@ -260,6 +260,9 @@ def explain(cause: str | None, markdown: bool) -> int:
             click.echo(f"{each.id:24}{mistake}")
     elif cause in causes:
         click.echo(_entry(causes[cause]))
+    elif cause in get_args(CheckName):
+        fix = "read the finding itself: one that is labelled with its check has no known cause."
+        raise BadInput(f"{cause} is a check, and not a cause.", fix)
     else:
         guess = closest(cause, causes)
         fix = f"did you mean {guess}?" if guess else "`shardcheck explain` lists the causes."

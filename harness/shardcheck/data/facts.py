@@ -28,6 +28,16 @@ class ShardedLate:
 
 
 @dataclass(frozen=True)
+class MixedUnit:
+    """FSDP1 raised as it flattened parameters that are not alike. The fewer kind is named."""
+
+    names: tuple[str, ...]
+    kinds: tuple[str, str]
+    """Theirs and the others': two dtypes, or "frozen" and "trainable"."""
+    location: Location | None
+
+
+@dataclass(frozen=True)
 class OptimizerSeen:
     """An optimizer that took a step, and what it holds."""
 
@@ -91,6 +101,10 @@ class Bypassed:
     names: tuple[str, ...]
     location: Location | None
     crashed_there: bool
+    was_called: bool = False
+    """Their module was called, past its unit. If not, the program read them directly."""
+    is_in_another_unit: bool = False
+    """The forward of some unit was running."""
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,9 @@ def sharded(evidence: Evidence) -> Iterator[Symptom]:
     if units and evidence.fsdp.world_size == 1:
         message = "With a single rank nothing is sharded or averaged"
         yield Symptom("sharded", message, "check with two ranks or more.", severity="warning")
-    elif units and all(unit.settings.shards == 1 for unit in units) and not is_split:
+    elif units and all(unit.settings.shards == 1 < unit.settings.replicas for unit in units):
+        if is_split:
+            return
         message = "Every unit is NO_SHARD, so each rank holds the whole model"
         yield Symptom("sharded", message, "use FULL_SHARD to save memory.", severity="warning")
 

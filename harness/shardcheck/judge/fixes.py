@@ -15,6 +15,7 @@ _OF_WRAPPING = ("wrap-order", "single-unit", "broken-tie", "bypassed-forward")
 # For each cause, the settings that may mend it, each with the version of FSDP that it is for.
 _SETTINGS: Mapping[str | None, list[tuple[int | None, dict[str, object]]]] = {
     None: [(1, {"use_orig_params": True})],
+    "mixed-unit": [(1, {"use_orig_params": True})],
     "stale-optimizer": [(1, {"use_orig_params": True})],
     "optimizer-groups": [(1, {"use_orig_params": True})],
     "replica-init": [(1, {"sync_module_states": True})],

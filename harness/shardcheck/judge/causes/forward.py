@@ -18,8 +18,8 @@ _GRAVE_RADIANS = 0.1
     "called, or a module or weight is reached from outside its unit's forward.",
     evidence="A parameter is used outside its unit's forward, and the run then crashes or leaves "
     "the reference.",
-    fix="call the unit itself, as in model(x), and use its weights only inside its forward; "
-    "or make the inner module a unit, or use register_fsdp_forward_method.",
+    fix="call the unit itself, as in model(x), and use its weights only inside its forward. For "
+    "another method, FSDP2 has register_fsdp_forward_method, and FSDP1 summon_full_params.",
 )
 def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
     # A crash may come while a script winds down, as when it generates text.
@@ -27,7 +27,6 @@ def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
     facts = [f for f in run.each(Bypassed) if evidence.untied.isdisjoint(f.names)]
     if facts and evidence.went_wrong and not whole_operand(evidence):
         fact = max(facts, key=lambda each: each.crashed_there)
-        fsdp1_fix = "use it only inside its unit's forward, or make its module a unit."
         yield Diagnosis(
             "gradients-match" if evidence.fsdp.finished else "completes",
             f"{fact.names[0]} is used outside the forward of its unit\n"
@@ -35,9 +34,32 @@ def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
             f"since {evidence.unit_of(fact.names[0]) or 'the unit'} was not called.",
             fact.names,
             explains=TRAINING_OR_CRASH,
-            fix=fsdp1_fix if evidence.version == 1 else "",
+            fix=_fix_for_bypass(evidence, next((f for f in facts if f.was_called), fact)),
             location=fact.location,
         )
+
+
+def _fix_for_bypass(evidence: Evidence, fact: Bypassed) -> str:
+    unit, module = evidence.unit_of(fact.names[0]), fact.names[0].rpartition(".")[0]
+    if not fact.was_called and fact.is_in_another_unit:
+        if unit == module:
+            return f"do not wrap {unit}: leave it to the unit whose forward reads its weight."
+        return f"read it inside the forward of {unit}, and return what you need from there."
+    if not fact.was_called:
+        gather = "summon_full_params" if evidence.version == 1 else "full_tensor()"
+        return (
+            f"move that code into the forward of {unit}. If it needs no gradient, gather the "
+            f"weight with {gather} instead."
+        )
+    call = f"call {unit} itself, since .forward(), other methods and submodules skip FSDP's hooks."
+    if evidence.version == 2:
+        return f"{call} For a method such as generate, use register_fsdp_forward_method."
+    if fact.is_in_another_unit:
+        return f"{call} Or make {module} a unit."
+    return (
+        f"{call} Run a method such as generate inside "
+        "`with FSDP.summon_full_params(model, recurse=False):`, on every rank."
+    )
 
 
 @cause(

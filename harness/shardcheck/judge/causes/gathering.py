@@ -16,7 +16,8 @@ from shardcheck.judge.phrases import at, listed, subject
     "does not reshard after forward. Its shards are then loaded or updated, and the next pass "
     "still computes with the old gathered weights.",
     evidence="The shards are right, and a module computes with the weights of an earlier pass.",
-    fix="call reshard() on that unit after the earlier pass, before its weights change.",
+    fix="under FSDP2, call reshard() on that unit after the earlier pass. Under FSDP1, keep such "
+    "weights in inner units with FULL_SHARD.",
 )
 def stale_gather(evidence: Evidence) -> Iterator[Diagnosis]:
     origin = origin_of_difference(evidence)
@@ -24,12 +25,13 @@ def stale_gather(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     trail = evidence.trail.evidence
     units = listed(dict.fromkeys(trail.unit_of(name) or "the root" for name in origin.names))
-    earlier = f"the call{at(origin.gathered_at)}" if origin.gathered_at else "the earlier call"
-    fix = f"call reshard() on {units} after {earlier}, before the weights change."
+    earlier = f"the one{at(origin.gathered_at)}" if origin.gathered_at else "the earlier one"
+    fix = f"call reshard() on {units} after a call like {earlier}, before the weights change."
     if evidence.version == 1:
         fix = (
-            f"change the weights before {earlier}, or put them into an inner unit with "
-            "FULL_SHARD: FSDP1 reshards the others only in backward."
+            "wrap these weights in inner units with FULL_SHARD: FSDP1 leaves the root, and any "
+            f"unit with SHARD_GRAD_OP, gathered until backward. Or make no call like {earlier} "
+            "before the weights change."
         )
     yield Diagnosis(
         "gradients-match" if evidence.divergence else "evaluation-matches",

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Hashable, Iterator
 
-from shardcheck.data.facts import UnevenlyWritten
+from shardcheck.data.facts import UnevenlyWritten, Unfilled
 from shardcheck.data.trace import Start
 from shardcheck.judge.agreement import split_at_start
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
@@ -29,12 +29,23 @@ def uninitialised_tensor(evidence: Evidence) -> Iterator[Diagnosis]:
     if names := dict.fromkeys(name for fact in facts for name in fact.names):
         emptied = facts[0].emptied_at
         source = f", from `to_empty`{at(emptied)}" if emptied else ""
+        run = evidence.fsdp
+        ranks = [rank for rank in range(run.world_size) if run.of_rank(rank, Unfilled)]
+        where = "there" if len(ranks) == run.world_size else f"there on {ranks_named(ranks)}"
+        fix = ""
+        if names.keys().isdisjoint(evidence.layout.parameters):
+            fix = (
+                "compute the buffer again after to_empty, on every rank. No state dict restores "
+                "one that is non-persistent."
+            )
         yield Diagnosis(
             "finite",
             f"{subject(names, 'is', 'are')} never initialised\n"
-            f"The first forward finds empty memory there{source}.",
+            f"The first forward finds empty memory {where}{source}.",
             names,
             explains=TRAINING_OR_CRASH,
+            fix=fix,
+            rank=ranks[0],
             location=emptied,
         )
 

@@ -22,7 +22,7 @@ _PARTS = {
     "optimizer": (
         "The optimizer's state is",
         "save it with get_optimizer_state_dict and load it with set_optimizer_state_dict, "
-        "both on every rank.",
+        "both on every rank. For a single file, give both StateDictOptions(full_state_dict=True).",
     ),
     "rate": ("The learning rate is", "save and load the scheduler's state and the step's number."),
     "precision": ("Precision is", "keep the checkpoint for resuming in fp32."),

@@ -106,7 +106,8 @@ def saved_shard(evidence: Evidence) -> Iterator[Diagnosis]:
             "job cannot resume from it.",
             is_error=False,
             fix="save get_optimizer_state_dict(model, optimizer, options="
-            "StateDictOptions(full_state_dict=True)), called on every rank.",
+            "StateDictOptions(full_state_dict=True)), called on every rank. Load it with "
+            "set_optimizer_state_dict and the same options.",
         )
 
 

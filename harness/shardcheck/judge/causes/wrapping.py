@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from shardcheck.data.facts import ShardedLate, Untied
+from shardcheck.data.facts import MixedUnit, ShardedLate, Untied
 from shardcheck.data.layout import Layout, is_within
 from shardcheck.judge.agreement import largest_gap, split_at_start, split_in
 from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
@@ -31,6 +31,30 @@ def wrap_order(evidence: Evidence) -> Iterator[Diagnosis]:
             [late.path],
             explains=TRAINING_OR_CRASH,
             location=late.location,
+        )
+
+
+@cause(
+    "mixed-unit",
+    mistake="FSDP1 flattens a unit's parameters into one tensor. So they must have one dtype, and "
+    "without use_orig_params must be all frozen or all trainable. Adapters often are neither.",
+    evidence="FSDP1 raises as it flattens parameters that differ in one of the two.",
+    fix="give the modules that differ units of their own, as peft's fsdp_auto_wrap_policy does.",
+)
+def mixed_unit(evidence: Evidence) -> Iterator[Diagnosis]:
+    if fact := evidence.fsdp.first(MixedUnit):
+        own, others = fact.kinds
+        fix = mixed_unit.fix
+        if "frozen" in fact.kinds:
+            fix = "wrap with use_orig_params=True."
+        yield Diagnosis(
+            "completes",
+            f"FSDP1 cannot flatten {own} and {others} parameters into one unit\n"
+            f"{subject(fact.names, 'is', 'are')} {own}, and the rest of that unit is {others}.",
+            fact.names,
+            explains=TRAINING_OR_CRASH,
+            fix=fix,
+            location=fact.location,
         )
 
 
@@ -184,13 +208,19 @@ def partial_mesh(evidence: Evidence) -> Iterator[Diagnosis]:
     partial = {unit.name: span for unit, span in spans.items() if span < ranks}
     first = evidence.divergence
     if first and (names := [name for name in first.names if evidence.unit_of(name) in partial]):
+        why, fix = f"Its mesh has {min(partial.values())} of the {ranks}.", ""
+        settings = next(unit.settings for unit in spans if unit.name in partial)
+        if (settings.version, settings.strategy, settings.replicas) == (1, "NO_SHARD", 1):
+            why = "Its group to shard over has one rank. FSDP1 then uses NO_SHARD, in that group."
+            fix = "shard over two ranks or more. To replicate only, use NO_SHARD on all ranks."
         yield Diagnosis(
             "gradients-match",
-            f"The gradient of {subject(partial)} is not averaged over all ranks\n"
-            f"Its mesh has {min(partial.values())} of the {ranks}.",
+            f"The gradient of {subject(partial)} is not averaged over all ranks\n{why}",
             names,
             explains=TRAINING,
+            fix=fix,
             step=first.step,
+            location=evidence.wrapped_at,
         )
 
 

@@ -144,7 +144,7 @@ class _Search:
         writes = [use for use in writes if use.role == "weight"]
         changed = f" by {_by(writes[-1:])}" if writes else ""
         lines = [
-            f"They are still those that were gathered for the call{at(gathered_at)}. "
+            f"They are still those that were gathered for an earlier call{at(gathered_at)}. "
             f"The shards have since been changed{changed}.",
             *self._in_which_model(ours),
         ]

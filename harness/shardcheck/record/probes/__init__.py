@@ -10,7 +10,13 @@ from shardcheck.record.probes.clipping import ClippingProbe, OverflowProbe
 from shardcheck.record.probes.copies import CopyProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.evaluation import EvaluationOutputProbe, EvaluationProbe
-from shardcheck.record.probes.initialisation import BufferProbe, OrderProbe, TieProbe, UnfilledProbe
+from shardcheck.record.probes.initialisation import (
+    BufferProbe,
+    FlatteningProbe,
+    OrderProbe,
+    TieProbe,
+    UnfilledProbe,
+)
 from shardcheck.record.probes.loose import LooseProbe
 from shardcheck.record.probes.meshes import MeshProbe
 from shardcheck.record.probes.noise import NoiseProbe
@@ -30,6 +36,7 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     ClippingProbe,
     CopyProbe,
     EvaluationOutputProbe,
+    FlatteningProbe,
     LooseProbe,
     MeshProbe,
     DeclaredProbe,

@@ -4,7 +4,7 @@ import ast
 import linecache
 import textwrap
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from shardcheck.data.finding import Location
 from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.parallel.fsdp import LiveUnit, is_fsdp_module
 from shardcheck.parallel.parameters import Slot, unwrapped
-from shardcheck.patching.user_code import current_user_line
+from shardcheck.patching.user_code import current_user_line, stack
 from shardcheck.record.autograd import leaves_of_failed_backward
 from shardcheck.record.probes.probe import Probe
 from shardcheck.record.trees import tensors_in
@@ -42,7 +42,8 @@ class BypassProbe(Probe):
             unit, names = self._needs[module]
             # Emitted before the forward runs, since reading a freed shard can kill the process.
             if not unit.is_unsharded:
-                self.emit_once(Bypassed(tuple(names), current_user_line(), crashed_there=False))
+                line, is_inside = current_user_line(), _runs_a_unit(stack())
+                self.emit_once(Bypassed(tuple(names), line, False, True, is_inside))
 
     def crashed(self, error: BaseException) -> None:
         """A weight that is read without calling its module shows only in the failed expression."""
@@ -58,13 +59,19 @@ class BypassProbe(Probe):
                     names.append(name)
             if names:
                 location = describe_exception(error)[1]
-                self.emit_once(Bypassed(tuple(names), location, crashed_there=True))
+                is_inside = _runs_a_unit(each for each, _ in traceback.walk_tb(error.__traceback__))
+                self.emit_once(Bypassed(tuple(names), location, True, False, is_inside))
                 return
         # A shard that forward accepted, as in a penalty on a weight, fails only in backward.
         if "DTensor" in str(error):
             leaves = (by_id.get(id(leaf)) for leaf in leaves_of_failed_backward(error))
             if read := tuple(name for name in leaves if name and name in owners):
                 self.emit_once(Bypassed(read, describe_exception(error)[1], crashed_there=False))
+
+
+def _runs_a_unit(frames: Iterable[FrameType]) -> bool:
+    calls = (frame for frame in frames if frame.f_code.co_name == "_call_impl")
+    return any(is_fsdp_module(frame.f_locals["self"]) for frame in calls)
 
 
 def _is_of_an_optimizer(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 import math
 import traceback
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -12,17 +13,19 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardcheck.data.facts import RanksOwnBuffers, ShardedLate, Unfilled, Untied
+from shardcheck.data.facts import MixedUnit, RanksOwnBuffers, ShardedLate, Unfilled, Untied
 from shardcheck.data.finding import Location
+from shardcheck.launch.tracebacks import describe_exception
 from shardcheck.parallel.parameters import (
     LocalParameter,
     Slot,
     buffers_of,
+    dtype_name,
     local_part,
     slots_under,
     tensor_in,
 )
-from shardcheck.patching.user_code import current_user_line
+from shardcheck.patching.user_code import current_user_line, module_of
 from shardcheck.record.arrays import as_array, is_packed
 from shardcheck.record.probes.probe import Probe
 
@@ -171,3 +174,31 @@ class OrderProbe(Probe):
         functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
         if self._latest and "fully_shard" in functions:
             self.emit_once(self._latest)
+
+
+class FlatteningProbe(Probe):
+    """Sees FSDP1 fail to flatten a unit's parameters, because they are not alike."""
+
+    def set_up(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def before_fsdp(self, modules: Sequence[nn.Module]) -> None:
+        # A wrap policy comes back here for each inner unit, whose names would be too short.
+        for module in modules:
+            for name, parameter in module.named_parameters():
+                self._names.setdefault(id(parameter), name)
+
+    def crashed(self, error: BaseException) -> None:
+        innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+        if not module_of(innermost).endswith("fsdp._flat_param"):
+            return
+        by_dtype, by_training = defaultdict(list), defaultdict(list)
+        for tensor in innermost.f_locals.get("tensors", ()):
+            if name := self._names.get(id(tensor)):
+                by_dtype[str(dtype_name(tensor.dtype))].append(name)
+                by_training["trainable" if tensor.requires_grad else "frozen"].append(name)
+        groups = by_dtype if len(by_dtype) > 1 else by_training
+        if len(groups) > 1:
+            fewer, *_, most = sorted(groups, key=lambda kind: len(groups[kind]))
+            line = describe_exception(error)[1]
+            self.emit(MixedUnit(tuple(groups[fewer]), (fewer, most), line))
