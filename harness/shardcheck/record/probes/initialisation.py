@@ -25,11 +25,13 @@ from shardcheck.parallel.parameters import (
     slots_under,
     tensor_in,
 )
-from shardcheck.patching.user_code import current_user_line, module_of
+from shardcheck.patching.user_code import current_user_line
 from shardcheck.record.arrays import as_array, is_packed
 from shardcheck.record.probes.probe import Probe
 
 _FEWEST_PACKED = 8
+# The functions in which FSDP1 validates a unit, each with its variable for the unit's parameters.
+_VALIDATED = {"_validate_tensors_to_flatten": "tensors", "_validate_frozen_params": "param_to_fqn"}
 
 
 class UnfilledProbe(Probe):
@@ -190,14 +192,15 @@ class FlatteningProbe(Probe):
 
     def crashed(self, error: BaseException) -> None:
         innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
-        if not module_of(innermost).endswith("fsdp._flat_param"):
+        if (variable := _VALIDATED.get(innermost.f_code.co_name)) is None:
             return
-        by_dtype, by_training = defaultdict(list), defaultdict(list)
-        for tensor in innermost.f_locals.get("tensors", ()):
-            if name := self._names.get(id(tensor)):
-                by_dtype[str(dtype_name(tensor.dtype))].append(name)
-                by_training["trainable" if tensor.requires_grad else "frozen"].append(name)
-        groups = by_dtype if len(by_dtype) > 1 else by_training
+        groups = defaultdict(list)
+        for tensor in innermost.f_locals.get(variable, ()):
+            if "uniform dtype" in str(error):
+                groups[str(dtype_name(tensor.dtype))].append(self._names.get(id(tensor), "?"))
+            elif "requires_grad" in str(error):
+                kind = "trainable" if tensor.requires_grad else "frozen"
+                groups[kind].append(self._names.get(id(tensor), "?"))
         if len(groups) > 1:
             fewer, *_, most = sorted(groups, key=lambda kind: len(groups[kind]))
             line = describe_exception(error)[1]
