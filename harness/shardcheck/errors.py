@@ -36,6 +36,11 @@ def reason_of(error: BaseException) -> str:
     return "it ran out of memory." if isinstance(error, MemoryError) else f"it raised {error!r}."
 
 
+def last_line_of(error: InternalError) -> str:
+    """Of its traceback."""
+    return str(error).strip().rpartition("\n")[2]
+
+
 def closest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` most likely misspells."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}

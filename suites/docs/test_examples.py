@@ -125,6 +125,7 @@ def test_the_output_that_is_shown_without_its_command(start, cli, readers_folder
     follow(cli, PRINTED_BY[start], shown=output_block(start))
 
 
+@slow
 def test_the_walk_through_of_the_gate(cli, readers_folder):
     ((record, _, _),) = commands(GATING)
     follow(cli, record)

@@ -1,23 +1,25 @@
 """Every fault is caught and named, and its fixed twin passes.
 
-One entry of each cause runs by default, taking the models and FSDP's versions in turn.
+A few entries run by default. `ci/benchmark_faults.py` runs them all, before any change lands.
 """
-
-import itertools
 
 import pytest
 
 from fixtures.faults import ENTRIES
 from shardcheck import verify
 
+BY_DEFAULT = {
+    "divided_twice-fsdp2-Decoder",
+    "head_outside_every_unit-fsdp1-GatedConvolutions",
+    "optimizer_before_wrapping-fsdp2-Decoder",
+    "state_dict_on_one_rank-fsdp1-Decoder",
+}
+
 
 def sampled():
-    by_cause = itertools.groupby(sorted(ENTRIES, key=lambda e: e.cause), lambda e: e.cause)
-    for turn, (_, group) in enumerate(by_cause):
-        entries = list(group)
-        for entry in entries:
-            marks = () if entry is entries[turn % len(entries)] else pytest.mark.slow
-            yield pytest.param(entry, id=entry.id, marks=marks)
+    for entry in ENTRIES:
+        marks = () if entry.id in BY_DEFAULT else pytest.mark.slow
+        yield pytest.param(entry, id=entry.id, marks=marks)
 
 
 @pytest.mark.parametrize("entry", list(sampled()))

@@ -40,6 +40,7 @@ def test_an_unused_parameter_must_be_declared():
     assert failure(FSDP2.scenario(model=build), "gradients-arrive").parameters == ("spare.weight",)
 
 
+@pytest.mark.slow
 def test_gradients_that_are_never_synchronised_do_not_arrive():
     def wrap(model):
         FSDP2.shard(model).layers[0].set_requires_gradient_sync(False)
@@ -58,6 +59,7 @@ def test_a_loop_that_never_steps_its_optimizer_fails():
     failure(scenario, "weights-change")
 
 
+@pytest.mark.slow
 def test_a_late_error_in_one_gradient_is_placed_at_its_step():
     def step(loop):
         def centre():
@@ -74,6 +76,7 @@ def test_a_late_error_in_one_gradient_is_placed_at_its_step():
     assert (finding.parameters, finding.step) == (("head.weight",), 3)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_needs_whole_tensors_gives_other_updates():
     scenario = FSDP1.scenario(optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
     assert failure(scenario, "updates-match").step == 1

@@ -16,6 +16,7 @@ slow = pytest.mark.slow
 KERNEL_NOISE, UPDATE_NOISE = 1.5e-5, 6e-5
 
 
+@slow
 @pytest.mark.parametrize(
     ("version", "ranks", "dtype", "factor"),
     [

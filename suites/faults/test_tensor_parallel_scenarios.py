@@ -29,6 +29,7 @@ def scenario(activation, width):
     )
 
 
+@pytest.mark.slow
 def test_a_group_shares_its_batches_and_its_dropout_masks():
     report = verify(scenario(nn.Tanh(), 8))
 

@@ -22,6 +22,7 @@ def test_variant_b_equals_the_reference_exactly(dtype):
     assert (report.exact, report.findings) == (True, ())
 
 
+@slow
 @pytest.mark.parametrize("dtype", [pytest.param(None, marks=slow), torch.bfloat16])
 def test_variant_b_passes_on_three_ranks(dtype):
     assert not assert_parity(variant_b(dtype), world_size=3, steps=3).findings
@@ -52,6 +53,7 @@ def test_an_optimizer_built_first_leaves_the_sharded_parameters_static(scenario,
     assert (report.checks["gradients-arrive"], report.checks["weights-change"]) == ("pass", "fail")
 
 
+@slow
 @pytest.mark.parametrize(
     "scenario", [case.calling_forward, case.calling_inner_modules], ids=["forward", "inner"]
 )

@@ -61,6 +61,7 @@ def test_plain_fully_shard_handles_the_tied_head():
     assert (report.verdict, report.findings, report.exact) == ("pass", (), True)
 
 
+@slow
 @pytest.mark.parametrize(
     "name",
     ["no_policy", *(pytest.param(n, marks=slow) for n in ("root_class", "no_default_class"))],

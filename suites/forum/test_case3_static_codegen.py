@@ -43,6 +43,7 @@ def test_the_posters_one_process_trains_with_original_parameters():
     assert [(found.check, found.severity) for found in report.findings] == [("sharded", "warning")]
 
 
+@slow
 @pytest.mark.parametrize(
     ("fix", "precision"),
     [

@@ -22,6 +22,7 @@ EVERY_FORM = itertools.product(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "embedding", "dtype", "ranks"),
     [

@@ -18,6 +18,7 @@ def test_from_pretrained_leaves_checkpointing_inactive(wrap):
     assert report.checks["loss-curve"] == "pass"
 
 
+@slow
 @pytest.mark.parametrize(
     ("wrap", "dtype"),
     [

@@ -25,6 +25,7 @@ def test_the_same_file_passes_under_fsdp1_which_keeps_the_masks():
     assert (report.verdict, report.findings, report.fsdp_version) == ("pass", (), 1)
 
 
+@slow
 @needs("accelerate>=1.15")
 def test_a_class_around_the_embedding_is_sharded_too_early_by_accelerates_fsdp2():
     report = check("llama", "fsdp2.yaml", wrap=["LlamaModel", "LlamaDecoderLayer"])

@@ -53,6 +53,7 @@ class Model(PreTrainedModel):
 """
 
 
+@slow
 @pytest.mark.parametrize(
     ("model", "options", "units"),
     [

@@ -67,6 +67,7 @@ def test_a_torch_that_is_too_old_is_refused(monkeypatch):
         require_supported_torch()
 
 
+@pytest.mark.slow
 def test_pure_pytorch_is_checked_with_no_hugging_face_package(tmp_path):
     venv.create(tmp_path / "venv", symlinks=True)
     [site] = tmp_path.glob("venv/lib/*/site-packages")

@@ -33,6 +33,7 @@ def ended(sandbox, command):
     return output
 
 
+@slow
 def test_ctrl_c(sandbox):
     command = training(sandbox)
     os.killpg(command.pid, signal.SIGINT)
@@ -50,6 +51,7 @@ def test_the_command_is_killed(sandbox, sign):
     assert (sandbox.folder / "report.json").read_text() == "earlier"
 
 
+@slow
 def test_every_process_gets_sigterm_as_when_a_runner_cancels(sandbox):
     command = training(sandbox)
     for process in sandbox.processes():

@@ -34,6 +34,7 @@ def test_a_daemon_is_ended(tmp_path):
     assert not psutil.pid_exists(pid)
 
 
+@pytest.mark.slow
 def test_both_runs_create_a_named_segment_which_is_then_removed(tmp_path):
     name = f"samples-{os.getpid()}"
     prelude = (
@@ -50,6 +51,7 @@ def test_both_runs_create_a_named_segment_which_is_then_removed(tmp_path):
     assert not segment.exists()
 
 
+@pytest.mark.slow
 def test_torchs_shared_files_are_removed(tmp_path):
     prelude = (
         "torch.multiprocessing.set_sharing_strategy('file_system')\n"
@@ -74,6 +76,7 @@ def test_data_loader_workers_run_under_a_long_tmpdir(tmp_path, monkeypatch):
     assert not list(temporary.glob("shardcheck*"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_module_that_is_compiled_into_a_cache_loads_as_tritons_do(tmp_path):
     (tmp_path / "kernel.c").write_text(

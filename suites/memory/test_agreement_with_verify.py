@@ -55,6 +55,7 @@ def test_the_layers_of_a_module_dict_are_found_and_checkpointed(keys):
     assert checkpointed.peak_bytes < 0.8 * plain.peak_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "obeys", "training", "causes"),
     [

@@ -20,6 +20,7 @@ def about(gib):
     return pytest.approx(gib * GIB, rel=0.1)
 
 
+@slow
 def test_as_posted_it_is_over_the_limit_since_checkpointing_is_inactive():
     report = predict_memory(as_posted, **POSTED)
     assert (report.checks["memory"], report.causes) == ("fail", ["checkpointing-inactive"])

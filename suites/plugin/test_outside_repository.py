@@ -17,6 +17,7 @@ def flat(text):
     return " ".join(text.split())
 
 
+@pytest.mark.slow
 def test_through_the_command_line(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     baseline = tmp_path / "policy.json"

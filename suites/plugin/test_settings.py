@@ -83,6 +83,7 @@ def test_a_gpu_test_never_passes_without_one(project, monkeypatch, has_gpu, flag
     assert words in result.stdout.str()
 
 
+@pytest.mark.slow
 def test_the_gpus_are_those_that_torch_sees(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not settings._has_gpu.__wrapped__()

@@ -61,12 +61,9 @@ MODELS = {
 }
 POLICIES = ("by-class", "by-size", "root-only", "per-layer", "no-reshard", "hsdp")
 QUICK = {
-    "llama-fsdp1-by-size",
     "llama-fsdp2-root-only",
     "roberta-fsdp1-per-layer",
     "deepvit-fsdp2-by-class",
-    "cait-fsdp1-hsdp",
-    "crossvit-fsdp1-no-reshard",
 }
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import Phase, event, example, given, settings
 from hypothesis import strategies as st
 
@@ -65,6 +66,7 @@ def mesh_set_ups(draw):
 
 
 # A mesh costs several times as much to check, so about one set-up in four has one.
+@pytest.mark.slow
 @launching
 @example(
     MeshSetUp(8, 4, 12, "Schedule1F1B", 2, True, False, "Adam", clips=False, micro_batches=1)
@@ -82,6 +84,7 @@ def test_a_correct_set_up_passes(set_up):
     assert {finding.check for finding in report.findings} <= {"sharded"}, str(report)
 
 
+@pytest.mark.slow
 @launching
 @given(set_ups(), st.sampled_from(list(FAULTS)), st.data())
 def test_one_fault_fails_at_its_parameter(set_up, fault, data):

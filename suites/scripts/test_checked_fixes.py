@@ -60,6 +60,6 @@ def test_trainer_gets_the_keys_of_its_fsdp_config():
 
     (finding,) = report.findings
     assert (finding.cause, finding.fix_checked) == ("wrap-order", True)
-    pairs = re.search(r"set (.*) \(checked: passes\)", finding.fix)[1].replace(" and ", ", ")
+    pairs = re.search(r"set (.*) \(checked: passes\)", finding.fix)[1].replace(' and "', ', "')
     assert json.loads(f"{{{pairs}}}")["transformer_layer_cls_to_wrap"] == ["BertLayer"]
     assert check(SCRIPT, "leaves_bert_to_trainers_default", f"{{{pairs}}}").ok

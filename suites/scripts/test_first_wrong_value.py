@@ -7,7 +7,7 @@ from fixtures.scripts.catalogue import ORIGIN_FAULTS
 from fixtures.stages import STAGES
 
 SCRIPT = "origin_faults.py"
-FAST = {"evaluates_a_stale_average", "never_syncs_one_unit", "prunes_with_a_whole_mask"}
+FAST = {"never_syncs_one_unit"}
 FAULTS = set_ups(SCRIPT, FAST)
 
 

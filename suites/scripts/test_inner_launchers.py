@@ -54,6 +54,7 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
+@slow
 def test_a_console_script_that_calls_torchrun_has_its_recipe_checked(project):
     report = verify_script("coach", ["call", "--nproc_per_node=2", "recipe.py", "-x"], steps=1)
 

@@ -94,6 +94,7 @@ def test_a_note_says_when_the_ranks_are_not_those_of_the_line(run, flags, ranks,
     assert note in " ".join(report["notes"])
 
 
+@slow
 def test_accelerates_flags_switch_fsdp_on_without_a_file(run):
     pytest.importorskip("accelerate", minversion="1.6")
     flags = "--use_fsdp --fsdp_version 2 --mixed_precision bf16 --main_process_port 0"

@@ -22,6 +22,7 @@ def assert_passes_compiled(report, backend="aot_eager"):
     assert re.search(rf"compiled [1-9]\d* graphs? with {backend}\.", " ".join(report.notes))
 
 
+@slow
 @pytest.mark.parametrize(
     "name", ["graph_pass_is_wrong", pytest.param("operator_hides_its_mutation", marks=slow)]
 )

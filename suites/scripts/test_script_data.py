@@ -16,6 +16,7 @@ UNSEEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_the_data_is_the_only_finding(fault):
     report = check("data_faults.py", fault)

@@ -26,6 +26,7 @@ def check(tmp_path, monkeypatch):
     return run
 
 
+@slow
 def test_slurm_is_shown_to_the_script_that_reads_it_and_to_no_library(check, tmp_path, monkeypatch):
     (site := tmp_path / "site-packages").mkdir()
     (site / "library.py").write_text("import os\nIS_ON_SLURM = 'SLURM_NTASKS' in os.environ")
@@ -73,6 +74,7 @@ def restarts_for(report):
     return [note.split()[3] for note in report.notes if "before its imports" in note]
 
 
+@slow
 def test_a_variable_that_is_set_after_the_import_has_no_effect_and_costs_no_restart(check):
     report = check(
         "os.environ['WANDB_PROJECT'] = 'read by no library on import'",

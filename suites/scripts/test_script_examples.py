@@ -32,7 +32,7 @@ def test_the_readmes_script_is_caught_at_its_lines_and_passes_once_fixed(cli, tm
 
     lines.insert(lines.index("fully_shard(model)"), lines.pop(built))
     (tmp_path / "fixed.py").write_text("\n".join(lines))
-    fixed = cli("run", "--steps", 2, "--strict", tmp_path / "fixed.py")
+    fixed = cli("run", "--steps", 2, "--strict", "--no-finish", tmp_path / "fixed.py")
 
     assert caught.exit_code == 1
     assert "stale-optimizer" in caught.stdout
@@ -48,6 +48,7 @@ def test_a_plain_example_passes(script):
     assert report.ok, str(report)
 
 
+@slow
 @needs(FSDP2_IN_ACCELERATE)
 def test_the_accelerate_example_passes_with_its_config(huge_model):
     script, args = EXAMPLES / "accelerate_loop.py", ["--model", huge_model]

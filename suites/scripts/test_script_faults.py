@@ -14,6 +14,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught_with_its_cause_alone(fault):
     report = check("faults.py", fault)
@@ -24,6 +25,7 @@ def test_a_fault_is_caught_with_its_cause_alone(fault):
     assert report.verdict == ("pass" if fault == "single_unit" else "fail")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_its_fixed_twin_passes_without_a_warning(fault):
     report = check("faults.py", fault, "--fixed", strict=True)

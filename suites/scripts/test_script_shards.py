@@ -23,6 +23,7 @@ GAPS = {
 HABITS = set_ups("shard_habits.py", {"adds_noise_to_gradients", "sums_asynchronously"})
 
 
+@slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_the_treatment_of_shards_is_caught(fault):
     report = check("shard_faults.py", fault)

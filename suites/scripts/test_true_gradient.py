@@ -20,6 +20,7 @@ HABITS = set_ups(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named_and_its_twin_passes(name):
     report = check("gradient_faults.py", name, fsdp_optional=True)

@@ -108,6 +108,15 @@ class Bypassed:
 
 
 @dataclass(frozen=True)
+class StaleGather:
+    """A unit is called with these weights still gathered, though their shards have changed."""
+
+    names: tuple[str, ...]
+    gathered_at: Location | None
+    location: Location | None
+
+
+@dataclass(frozen=True)
 class OutputModified:
     """A unit returned a view, which was changed in place before backward."""
 

@@ -48,6 +48,20 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class EvaluationOutput:
+    """A glimpse of what a model returned without gradients."""
+
+    step: int
+    module: str
+    inputs: int
+    """A digest."""
+    outputs: tuple[tuple[tuple[int, ...], bytes], ...]
+    """The shape of each tensor, and a few of its elements as doubles."""
+    epsilon: float
+    location: Location | None
+
+
+@dataclass(frozen=True)
 class RanDry:
     """A `DataLoader` was made to end its epoch early."""
 

@@ -82,7 +82,7 @@ class Streamed:
     """A digest of each sample."""
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     """A place in the user's code. One line may have several."""
 
     location: Location | None
@@ -93,7 +93,7 @@ class Call(NamedTuple):
 class Noise:
     """The random numbers of this call went into a loss as values, not as a mask or an order."""
 
-    call: Call
+    call: CallSite
     numel: int
     digest: int
     """Of the numbers, and of which part of them was taken."""

@@ -129,17 +129,3 @@ class Call:
     names: frozenset[str]
     location: Location | None
     is_wrap: bool = False
-
-
-@dataclass(frozen=True)
-class EvaluationOutput:
-    """A glimpse of what a model returned without gradients. Every check records these."""
-
-    step: int
-    module: str
-    inputs: int
-    """A digest."""
-    outputs: tuple[tuple[tuple[int, ...], bytes], ...]
-    """The shape of each tensor, and a few of its elements as doubles."""
-    epsilon: float
-    location: Location | None

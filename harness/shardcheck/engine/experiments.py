@@ -11,11 +11,11 @@ from shardcheck.data.forward import TensorParallel
 from shardcheck.data.gradients import NotTaped, Replayed, Taped
 from shardcheck.data.parallelism import Parallelism, combined
 from shardcheck.data.progress import OwnWork, Phase
-from shardcheck.data.trace import Trace
+from shardcheck.data.trace import Start, Trace
 from shardcheck.engine.announcing import Announcer
 from shardcheck.engine.compiling import with_compilation
 from shardcheck.engine.fix_trials import with_checked_fixes
-from shardcheck.errors import BadInput, InternalError
+from shardcheck.errors import BadInput, InternalError, last_line_of
 from shardcheck.judge.causes.gradients import may_clip_by_hand
 from shardcheck.judge.endings import culprit, describe
 from shardcheck.judge.evaluation import wrong_evaluation_at
@@ -89,6 +89,8 @@ class Check:
     """`program` without its stop, for the runs that are to reach a script's end."""
     change: Change | None = None
     """Set if this check only tries a fix."""
+    ignores_plain_evaluation: bool = False
+    """Set once some ranks alone have called a model, which the reference cannot follow."""
 
     @property
     def taped_steps(self) -> int:
@@ -108,6 +110,9 @@ class Check:
         program = self.whole_program or self.program
         leader = Run(program, taped_steps=0 if runner.why_no_tape else self.taped_steps)
         runs = runner.side_by_side(Phase.STEPS, leader, program)
+        if not self.ignores_plain_evaluation and _is_stuck_at_a_model(runs):
+            report = replace(self, ignores_plain_evaluation=True).run(placement)
+            return report.with_notes("A model without FSDP that only evaluates was not compared.")
         first = (_replay, _on_one_rank, _provoke, *self.extras, _twin, _train_mode)
         evidence, report = _judged(runner, runs.of_model(0), first)
         for index in range(1, runs.fsdp.models):
@@ -133,6 +138,13 @@ class Check:
         plan = plan_from(evidence.layout, placement.world_size, calls, checkpointed=recomputed)
         report = replace(report, plan=plan)
         return report.with_parallelism(combined(evidence.fsdp.each(Parallelism)))
+
+
+def _is_stuck_at_a_model(runs: Evidence) -> bool:
+    """The reference's ranks compare a new model together, so each must have called it."""
+    starts = {len(runs.fsdp.of_rank(rank, Start)) for rank in range(runs.fsdp.world_size)}
+    has_stopped = not (runs.reference.finished or runs.reference.first(Unmirrored))
+    return len(starts) > 1 and runs.fsdp.finished and has_stopped
 
 
 def _judged(
@@ -251,8 +263,7 @@ def _retrace(runner: "Runner", evidence: Evidence, step: int) -> Evidence:
     try:
         runs = runner.side_by_side("finding the first wrong value", Run(program), program)
     except InternalError as error:  # The failure stands without its origin.
-        reason = str(error).strip().splitlines()[-1]
-        note = Note(f"The search for the first wrong value failed: {reason}")
+        note = Note(f"The search for the first wrong value failed: {last_line_of(error)}")
         evidence.fsdp.whole.ranks[0].events.append(note)
         return evidence
     return replace(evidence, trail=Trail(runs.of_model(evidence.model), step))
@@ -311,16 +322,19 @@ class Runner:
         first, second = self.launch(label, leader, Run(reference, plain=True))
         return settled(Evidence(first, second, self.check.expected))
 
+    def _as_asked(self, run: Run) -> Run:
+        check, backend = self.check, self.check.options.compile
+        return replace(
+            run,
+            compile=backend if isinstance(backend, str) and not run.plain else None,
+            change=check.change,
+            ignores_plain_evaluation=check.ignores_plain_evaluation,
+        )
+
     def launch(self, label: str, *runs: RankTask) -> list[Trace]:
-        if change := self.check.change:
-            label = "trying a fix"
-            runs = tuple(replace(r, change=change) if isinstance(r, Run) else r for r in runs)
+        label = "trying a fix" if self.check.change else label
         on_event = Announcer(label, self.check.expected.steps).note
-        if isinstance(backend := self.check.options.compile, str):
-            runs = tuple(
-                replace(run, compile=backend) if isinstance(run, Run) and not run.plain else run
-                for run in runs
-            )
+        runs = tuple(self._as_asked(run) if isinstance(run, Run) else run for run in runs)
         logs = run_ranks(runs, self.placement, self.check.options.timeout, on_event)
         announce(Phase.JUDGING)
         traces = [Trace(ranks) for ranks in logs]

@@ -1,12 +1,11 @@
 """Runs a check again with a change of configuration, before that is offered as a fix."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
 from shardcheck.data.configuration import Change
 from shardcheck.data.finding import Finding
-from shardcheck.errors import BadInput, InternalError
+from shardcheck.errors import BadInput, InternalError, last_line_of
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.fixes import changes_to_try, with_checked_fix
 from shardcheck.report.model import Report
@@ -28,15 +27,26 @@ def with_checked_fixes(
             if change in tried or len(tried) == _MOST_TRIALS:
                 continue
             tried.append(change)
-            # The framework may refuse the change, and then it is no fix.
-            with contextlib.suppress(BadInput, InternalError):
+            try:
                 trial = replace(check_with(change), strict=False)
-                if trial.ok and not _remains(finding, trial):
-                    findings = [_mended(each, evidence, change, trial) for each in findings]
-                    break
+            except BadInput:  # The framework refuses the change.
+                continue
+            except InternalError as error:
+                report = report.with_notes(f"A fix could not be tried: {last_line_of(error)}")
+                continue
+            if _has_passed(trial, report, finding):
+                findings = [_mended(each, evidence, change, trial) for each in findings]
+                break
         if report.has_errors and any(each.fix_checked for each in findings):
             break
     return replace(report, findings=tuple(findings))
+
+
+def _has_passed(trial: Report, report: Report, finding: Finding) -> bool:
+    """A trial that has seen less of the job than the check did proves nothing."""
+    has_looked = trial.checks.get(finding.check) != "skipped"
+    is_as_far = set(report.reached) <= set(trial.reached)
+    return trial.ok and has_looked and is_as_far and not _remains(finding, trial)
 
 
 def _mended(finding: Finding, evidence: Evidence, change: Change, trial: Report) -> Finding:

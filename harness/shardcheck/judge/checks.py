@@ -175,7 +175,8 @@ def sharded(evidence: Evidence) -> Iterator[Symptom]:
         if is_split:
             return
         message = "Every unit is NO_SHARD, so each rank holds the whole model"
-        yield Symptom("sharded", message, "use FULL_SHARD to save memory.", severity="warning")
+        how = "use FULL_SHARD" if evidence.version == 1 else "give the mesh more than one shard"
+        yield Symptom("sharded", message, f"{how} to save memory.", severity="warning")
 
 
 def _error_unless_third_party(evidence: Evidence) -> Severity:

@@ -11,6 +11,7 @@ from shardcheck.judge.phrases import at, ranks_named
 # The kinds of ending, from the likeliest root cause to the likeliest side effect. When one rank
 # dies, for example, the others raise or hang in their next collective.
 _BLAME_ORDER = ("lost", "died", "raised", "timeout", "bug", "deadlock")
+_MOST_LINES = 6
 _SIGNALS: dict[int, str] = {
     signal.SIGABRT: "was aborted by native code, as gloo does when ranks send different sizes",
     signal.SIGSEGV: "crashed with a segmentation fault",
@@ -87,4 +88,5 @@ def describe(trace: Trace, rank: int, ending: Ending) -> str:
     kind, _, text = ending.error.partition(": ")
     if kind == "SystemExit":
         return f"Rank {rank} called exit({text}){where}"
-    return f"Rank {rank} raised {kind}{where}\n{text.strip()}".rstrip()
+    lines = text.strip().splitlines()[:_MOST_LINES]  # The traceback has them all.
+    return "\n".join([f"Rank {rank} raised {kind}{where}", *lines])

@@ -5,9 +5,8 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardcheck.data.progress import Saving
+from shardcheck.data.progress import Evaluated, EvaluationOutput, Saving
 from shardcheck.data.trace import Step, Trace
-from shardcheck.data.trail import EvaluationOutput
 from shardcheck.judge.cause import Symptom
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at
@@ -42,6 +41,19 @@ def evaluation_matches(evidence: Evidence) -> Iterator[Symptom] | None:
         is_consequence=True,
     )
     return iter([symptom])
+
+
+def has_evaluated(evidence: Evidence) -> bool:
+    """Beside a reference."""
+    return bool(evidence.comparisons and evidence.fsdp.whole.first(Evaluated))
+
+
+def evaluation_notes(evidence: Evidence) -> Iterator[str]:
+    if has_evaluated(evidence) and not evidence.divergence and not evaluation_matches(evidence):
+        yield (
+            "The evaluation's results were not compared. That needs the same inputs and weights in "
+            "both runs, and no save between the last step and the evaluation."
+        )
 
 
 def wrong_evaluation_at(evidence: Evidence) -> int | None:

@@ -71,6 +71,12 @@ def changes_to_try(evidence: Evidence, finding: Finding) -> Iterator[Change]:
     layout = evidence.layout if evidence.layout.modules else evidence.reference.layout
     if (cause is None or cause in _OF_WRAPPING) and (classes := _other_classes(layout, cause)):
         yield Change(framework, _wrapping(framework, classes))
+    # Under FSDP2 accelerate adds units of its own, for the embeddings and the head.
+    is_fsdp2 = any(unit.settings.version == 2 for unit in layout.units) or cause == "wrap-order"
+    if cause in ("wrap-order", "broken-tie") and is_fsdp2 and framework != "lightning":
+        key = "version" if framework == "trainer" else "fsdp_version"
+        fsdp1 = {key: 1, "reshard_after_forward": "FULL_SHARD"}
+        yield Change(framework, fsdp1 | _wrapping(framework, _layer_classes(layout)))
     if arguments := _ARGUMENTS.get((framework, cause)):
         yield Change(framework, arguments, is_of_fsdp=False)
     is_flat = any(unit.settings.flat for unit in layout.units) or not layout.units
@@ -92,6 +98,10 @@ def _other_classes(layout: Layout, cause: str | None) -> list[str]:
     wrapped = {path for unit in layout.units for path in unit.modules} - {""}
     if wrapped == layout.layers or (cause is None and wrapped >= layout.layers):
         return []
+    return _layer_classes(layout)
+
+
+def _layer_classes(layout: Layout) -> list[str]:
     return sorted({layout.modules[path] for path in layout.layers})
 
 

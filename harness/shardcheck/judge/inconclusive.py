@@ -42,7 +42,8 @@ def _doubts_about_the_reference(evidence: Evidence) -> Iterator[str]:
     if step := evidence.inputs_differ_at:
         yield (
             f"The two runs saw different inputs at step {step}. "
-            "Draw the data from a seeded source, not from the clock or the system's entropy."
+            "Either the data comes from the clock or the system's entropy, and needs a seed, or "
+            "it is computed from a weight of which the program sees only a shard."
         )
     if evidence.is_unrepeatable:
         yield (

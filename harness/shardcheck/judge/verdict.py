@@ -18,7 +18,7 @@ from shardcheck.judge.causes.saving import saved, saved_notes
 from shardcheck.judge.causes.schedule import has_rates
 from shardcheck.judge.checks import joined_batch
 from shardcheck.judge.crashes import excuse
-from shardcheck.judge.evaluation import evaluation_matches
+from shardcheck.judge.evaluation import evaluation_matches, evaluation_notes, has_evaluated
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.fixes import in_the_frameworks_words
 from shardcheck.judge.folding import fold
@@ -107,7 +107,7 @@ def _run_checks(evidence: Evidence) -> dict[CheckName, Iterator[Symptom] | None]
         results["updates-match"] = _may_only_fail(results["updates-match"])
     if evidence.expected.is_script:
         results["saved"] = saved(evidence)
-    if evaluated := evaluation_matches(evidence):
+    if (evaluated := evaluation_matches(evidence)) or has_evaluated(evidence):
         results["evaluation-matches"] = evaluated
     if evidence.twin:
         results["forward-matches"] = forward_matches(evidence.twin)
@@ -152,6 +152,7 @@ def _notes(evidence: Evidence) -> Iterator[str]:
     yield from (fact.reason for fact in evidence.fsdp.whole.of_rank(0, Unfinished))
     yield from forward_notes(evidence.twin)
     yield from saved_notes(evidence)
+    yield from evaluation_notes(evidence)
     yield from uncompared(evidence).values()
     if skipped := len(evidence.fsdp.steps) - len(evidence.optimizer_steps):
         yield f"The loss scaler skipped {skipped} of the steps."

@@ -11,7 +11,7 @@ from shardcheck.data.trace import Comparison, Start, Step
 
 _SECONDS = 9.0
 """Beside the script's own saves. Telling a hang at the last moment takes up to 2 s more."""
-_MOST_STRETCH = 4
+_MOST_SLOWDOWN = 4
 
 
 class Budget:
@@ -33,7 +33,9 @@ class Budget:
             case NextModel():
                 self._steps[run, rank] = 0
                 if (run, rank) == (0, 0):
-                    self._started_at = self._compared_steps = math.inf
+                    self._started_at = math.inf
+                elif (run, rank) == (1, 0):  # The comparisons come from this rank.
+                    self._compared_steps = math.inf
             case Comparison(point="update") if event.step <= self._compared_steps:
                 self._has_failed |= not all(each.is_noise for each in event.differences.values())
             case Unmirrored():
@@ -56,7 +58,7 @@ class Budget:
     @property
     def is_spent(self) -> bool:
         elapsed = time.monotonic() - self._started_at
-        is_late = elapsed > _SECONDS and elapsed > _SECONDS * self._stretch
+        is_late = elapsed > _SECONDS and elapsed > _SECONDS * self._slowdown
         return not self._saving and (is_late or self._is_pointless)
 
     @property
@@ -66,7 +68,7 @@ class Budget:
         return self._has_a_reference and self._has_failed and are_over
 
     @property
-    def _stretch(self) -> float:
+    def _slowdown(self) -> float:
         """On a busy machine, as under `pytest -n`, a script should get as far as on an idle one."""
         others = (os.getloadavg()[0] - self._processes) / (os.cpu_count() or 1)
-        return min(others, _MOST_STRETCH)
+        return min(others, _MOST_SLOWDOWN)

@@ -115,6 +115,12 @@ class Fsdp1Unit:
         return bool(self.core._training_state.name != "IDLE")
 
     @property
+    def holds_gathered_weights(self) -> bool:
+        """Whether its next call will compute with them, and gather nothing."""
+        full = getattr(self.core.flat_param, "_full_param_padded", None)
+        return full is not None and full.untyped_storage().size() > 0
+
+    @property
     def syncs(self) -> bool:
         """Whether backward reduces the gradients, which it does not under `no_sync`."""
         return bool(self._wrapper._sync_gradients)
@@ -167,6 +173,10 @@ class Fsdp2Unit:
     @property
     def is_unsharded(self) -> bool:
         return bool(self.core.is_unsharded)
+
+    @property
+    def holds_gathered_weights(self) -> bool:
+        return self.is_unsharded and getattr(self.core.mesh_info, "shard_mesh_size", 1) > 1
 
     @property
     def syncs(self) -> bool:

@@ -71,6 +71,7 @@ class Run:
     """How many steps to tape if the reference checks them too. With 0 there is no tape at all."""
     change: Change | None = None
     """A change to the program's configuration, which is tried as a fix."""
+    ignores_plain_evaluation: bool = False
 
     def __call__(self, rank: Rank) -> None:
         adapt_fsdp_to(rank.placement)
@@ -82,6 +83,7 @@ class Run:
             probes = (*IN_REFERENCE, *self.program.probes_in_reference)
         compilation = [Compilation(rank, self.compile)] if self.compile else []
         recorder = Recorder(rank, [*self._oracles(rank), *compilation], probes)
+        recorder.ignores_plain_evaluation = self.ignores_plain_evaluation
         if self.compile:
             hide_from_dynamo(recorder)
         if self.in_train_mode:

@@ -84,6 +84,8 @@ class Recorder:
     ) -> None:
         self.rank = rank
         self.stop_policy = StopPolicy()
+        self.ignores_plain_evaluation = False
+        """Whether a model without FSDP is left out while it runs without gradients."""
         self._oracles = oracles
         self._probes = [kind(rank.emit, rank.own_code) for kind in probes]
         self._models = Models()
@@ -382,8 +384,10 @@ class Recorder:
             return True
         # While the script winds down, a single rank may load the saved model and call it, or fit a
         # probe to its features. Our comparisons would then wait for the other ranks.
-        is_aside = self.stop_policy.is_winding_down and module not in self._inventory.paths
-        is_aside = is_aside and bool(self._inventory.units)
+        is_aside = self.ignores_plain_evaluation and not torch.is_grad_enabled()
+        is_aside |= self.stop_policy.is_winding_down
+        is_aside = is_aside and module not in self._inventory.paths
+        is_aside = is_aside and (bool(self._inventory.units) or self.ignores_plain_evaluation)
         is_aside = is_aside and not any(map(is_fsdp_module, module.modules()))
         if torch.is_grad_enabled() and not self._step.is_under_way:
             # A module without parameters, such as a loss, belongs to whichever model came before.

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardcheck.oracles.tape.mode import TapeMode, use_mode
+from shardcheck.oracles.tape.mode import TapeMode
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.oracles.tape.replay import Graph, Reading, Replay
+from shardcheck.record.modes import put_lowest
 
 
 def _assign(x, rows, columns):
@@ -54,14 +55,14 @@ def test_any_chain_of_views_and_writes(chain):
     weight = torch.nn.Parameter(torch.linspace(-1, 1, 20).view(4, 5))
     recording = Recording(limit=1 << 20)
     leaf = recording.leaf(weight)
-    use_mode(TapeMode(recording, call_key=lambda: None))
+    put_lowest(TapeMode, TapeMode(recording, call_key=lambda: None))
     try:
         x = weight * 1
         for operation, rows, columns in chain:
             x = operation(x, rows, columns)
         loss = (x * torch.arange(5)).sum()
     finally:
-        use_mode(None)
+        put_lowest(TapeMode, None)
     assert (recording.lost, recording.caveat) == (None, None)
 
     variable = leaf.inputs[0].requires_grad_()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from shardcheck.data.finding import Location
 from shardcheck.data.progress import RanDry
 from shardcheck.data.quantities import counted
-from shardcheck.data.samples import Call, DrawnBeforeLoading, Epoch, Noise
+from shardcheck.data.samples import CallSite, DrawnBeforeLoading, Epoch, Noise
 from shardcheck.judge import samples
 from shardcheck.judge.cause import Diagnosis, cause
 from shardcheck.judge.causes.gradients import same_batches
@@ -261,8 +261,8 @@ def same_noise(evidence: Evidence) -> Iterator[Diagnosis]:
             return
 
 
-def _noise_by_call(evidence: Evidence, rank: int) -> dict[Call, set[Noise]]:
-    found: dict[Call, set[Noise]] = {}
+def _noise_by_call(evidence: Evidence, rank: int) -> dict[CallSite, set[Noise]]:
+    found: dict[CallSite, set[Noise]] = {}
     for noise in evidence.reference.whole.of_rank(rank, Noise):
         found.setdefault(noise.call, set()).add(noise)
     return found

@@ -31,7 +31,7 @@ def bypassed_forward(evidence: Evidence) -> Iterator[Diagnosis]:
             "gradients-match" if evidence.fsdp.finished else "completes",
             f"{fact.names[0]} is used outside the forward of its unit\n"
             f"The code{at(fact.location)} gets only a shard, "
-            f"since {evidence.unit_of(fact.names[0]) or 'the unit'} was not called.",
+            f"since {evidence.unit_of(fact.names[0]) or 'the unit'} is not gathered there.",
             fact.names,
             explains=TRAINING_OR_CRASH,
             fix=_fix_for_bypass(evidence, next((f for f in facts if f.was_called), fact)),

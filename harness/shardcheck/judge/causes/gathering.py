@@ -1,9 +1,12 @@
-"""Mistakes about which of its copies of a weight FSDP computes with. All rest on the trail."""
+"""Mistakes about which of its copies of a weight FSDP computes with."""
 
 from collections.abc import Iterator
+from itertools import chain
 
+from shardcheck.data.facts import StaleGather
 from shardcheck.data.trail import WholeMeetsShard
-from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, Diagnosis, cause
+from shardcheck.judge.cause import TRAINING, TRAINING_OR_CRASH, CheckName, Diagnosis, cause
+from shardcheck.judge.crashes import reference_crashes_alike
 from shardcheck.judge.endings import culprit
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.origin.findings import origin_of_difference
@@ -15,17 +18,19 @@ from shardcheck.judge.phrases import at, listed, subject
     mistake="A forward pass that no backward follows leaves a unit gathered: the root, or any that "
     "does not reshard after forward. Its shards are then loaded or updated, and the next pass "
     "still computes with the old gathered weights.",
-    evidence="The shards are right, and a module computes with the weights of an earlier pass.",
+    evidence="A unit is called while it is still gathered, and its shards have changed meanwhile.",
     fix="under FSDP2, call reshard() on that unit after the earlier pass. Under FSDP1, keep such "
     "weights in inner units with FULL_SHARD.",
 )
 def stale_gather(evidence: Evidence) -> Iterator[Diagnosis]:
-    origin = origin_of_difference(evidence)
-    if not (origin and origin.is_stale and evidence.trail):
+    facts = list(evidence.fsdp.whole.each(StaleGather))
+    if not facts:
         return
-    trail = evidence.trail.evidence
-    units = listed(dict.fromkeys(trail.unit_of(name) or "the root" for name in origin.names))
-    earlier = f"the one{at(origin.gathered_at)}" if origin.gathered_at else "the earlier one"
+    first = facts[0]
+    alike = (each.names for each in facts if each.gathered_at == first.gathered_at)
+    names = list(dict.fromkeys(chain.from_iterable(alike)))
+    earlier = f"the one{at(first.gathered_at)}" if first.gathered_at else "the earlier one"
+    units = listed(dict.fromkeys(evidence.whole.unit_of(name) or "its unit" for name in names))
     fix = f"call reshard() on {units} after a call like {earlier}, before the weights change."
     if evidence.version == 1:
         fix = (
@@ -34,13 +39,15 @@ def stale_gather(evidence: Evidence) -> Iterator[Diagnosis]:
             "before the weights change."
         )
     yield Diagnosis(
-        "gradients-match" if evidence.divergence else "evaluation-matches",
-        "\n".join([origin.headline, *origin.lines]),
-        origin.names,
+        _first_to_fail(evidence),
+        f"The forward pass computes with stale values of {subject(names)}\n"
+        f"An earlier call{at(first.gathered_at)} left them gathered. Their shards have changed "
+        f"since, and the call{at(first.location)} does not gather them again.",
+        names,
         explains={*TRAINING, "evaluation-matches"},
         fix=fix,
-        location=origin.location,
-        stage=origin.stage,
+        location=first.gathered_at,
+        stage="gathered-weights",
     )
 
 
@@ -62,9 +69,10 @@ def lost_write(evidence: Evidence) -> Iterator[Diagnosis]:
     if write.action == "rebinds":
         how = f"The code{at(write.location)} rebinds `.data`, and FSDP keeps its own memory."
         fix = "copy in place, under torch.no_grad(): param.copy_(value)."
-    first = evidence.divergence
+        if evidence.version == 2:
+            fix += " Shard a whole value first, with distribute_tensor."
     yield Diagnosis(
-        "gradients-match" if first and first.is_of_gradients else "updates-match",
+        _first_to_fail(evidence),
         f"A write to {subject(origin.names)} never reaches the shards\n{how}",
         origin.names,
         explains={*TRAINING, "evaluation-matches"},
@@ -72,6 +80,12 @@ def lost_write(evidence: Evidence) -> Iterator[Diagnosis]:
         location=write.location,
         stage=origin.stage,
     )
+
+
+def _first_to_fail(evidence: Evidence) -> CheckName:
+    if (first := evidence.divergence) is None:
+        return "evaluation-matches"
+    return "gradients-match" if first.is_of_gradients else "updates-match"
 
 
 @cause(
@@ -101,6 +115,8 @@ def unsharded_operand(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def whole_operand(evidence: Evidence) -> WholeMeetsShard | None:
     if not (evidence.trail and (crash := culprit(evidence.fsdp))):
+        return None
+    if reference_crashes_alike(evidence, crash[1]):
         return None
     facts = evidence.trail.evidence.leader.whole.each(WholeMeetsShard)
     return next((fact for fact in facts if fact.location == crash[1].location), None)

@@ -253,7 +253,7 @@ def gradient_scale(evidence: Evidence) -> Iterator[Diagnosis]:
         ratios[unit] = _common_ratio(differences) if elements >= _FEWEST_ELEMENTS else None
         names += differences
     # If another unit is wrong in some other way, a common ratio is only a coincidence.
-    if ratios and all(ratios.values()):
+    if ratios and all(ratios.values()) and not _spares_some(evidence, first, ratios):
         unit, ratio = next(iter(ratios.items()))
         yield Diagnosis(
             "gradients-match",
@@ -264,6 +264,19 @@ def gradient_scale(evidence: Evidence) -> Iterator[Diagnosis]:
             is_local=True,
             step=first.step,
         )
+
+
+def _spares_some(evidence: Evidence, first: Mismatch, ratios: Mapping[str, float | None]) -> bool:
+    """Whether a gradient in one of these units has the right size. A reduction treats all alike."""
+    steps = evidence.reference.steps
+    norms = steps[first.step - 1][0].reduced if first.step <= len(steps) else {}
+    points = (c for c in evidence.comparisons if (c.step, c.point) == (first.step, first.point))
+    seen = {name: each for point in points for name, each in point.differences.items()}
+    for name, norm in norms.items():
+        ratio, each = ratios.get(evidence.unit_of(name) or ""), seen.get(name)
+        if norm and ratio and (each is None or each.distance < abs(ratio - 1) * each.size / 2):
+            return True
+    return False
 
 
 def _common_ratio(differences: Mapping[str, Difference]) -> float | None:

@@ -1,6 +1,9 @@
 """Which unit a crash involves, and who used its memory outside its call."""
 
+from collections.abc import Mapping
+
 from shardcheck.data.events import Ending
+from shardcheck.data.trace import Start
 from shardcheck.data.trail import CrashedInUnit, Use
 from shardcheck.judge.crashes import is_about_shards
 from shardcheck.judge.endings import culprit
@@ -16,6 +19,9 @@ def crash_origin(trail: Evidence, crash: Ending) -> Origin | None:
     if found is None or (found[1].kind, found[1].location) != (crash.kind, crash.location):
         return None
     events = trail.leader.whole.ranks[found[0]].events
+    # A model that crashes in its first call is in no step's layout.
+    starts = only(Start, events)
+    units = {name: each.unit for s in starts for name, each in s.layout.parameters.items()}
     uses = list(only(Use, events))
     here = [use for use in uses if use.location == crash.location]
     involved = [use for use in here if use.action == "fails" or use.is_freed]
@@ -26,9 +32,9 @@ def crash_origin(trail: Evidence, crash: Ending) -> Origin | None:
         ]
     if in_fsdp := next(only(CrashedInUnit, events), None):
         names = in_fsdp.names
-        lines = [f"FSDP raises as it handles {_unit_named(trail.unit_of(names[0]))}."]
+        lines = [f"FSDP raises as it handles {_unit_named(units.get(names[0]))}."]
     elif involved:
-        names, lines = involved[-1].names, [_involvement(trail, involved[-1])]
+        names, lines = involved[-1].names, [_involvement(involved[-1], units)]
     else:
         return None
     suspects = [use for use in uses if not set(use.names).isdisjoint(names) and _is_unusual(use)]
@@ -41,8 +47,8 @@ def crash_origin(trail: Evidence, crash: Ending) -> Origin | None:
     return Origin(None, tuple(dict.fromkeys((*last.names, *names))), lines, last.location)
 
 
-def _involvement(trail: Evidence, use: Use) -> str:
-    name, unit = use.names[0], trail.unit_of(use.names[0])
+def _involvement(use: Use, units: Mapping[str, str | None]) -> str:
+    name, unit = use.names[0], units.get(use.names[0])
     what = {
         "weight": f"this rank's shard of {name}" if unit else name,
         "gathered weight": f"the gathered {name}",

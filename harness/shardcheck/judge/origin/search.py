@@ -7,7 +7,14 @@ from itertools import chain
 
 from shardcheck.data.finding import Location, Stage
 from shardcheck.data.trace import Comparison
-from shardcheck.data.trail import OptimizerState, Sketch, UnreducedGradients, Use, Value
+from shardcheck.data.trail import (
+    OptimizerState,
+    Sketch,
+    StoredWeights,
+    UnreducedGradients,
+    Use,
+    Value,
+)
 from shardcheck.judge.evidence import Evidence, Mismatch
 from shardcheck.judge.origin.stretches import Stretch, distances, only, stretches_of
 from shardcheck.judge.phrases import at, listed, subject
@@ -28,9 +35,6 @@ class Origin:
     location: Location | None
     headline: str = ""
     """For a value that comes before the one in which the check saw the difference."""
-    gathered_at: Location | None = None
-    is_stale: bool = False
-    """The gathered weights are those of an earlier pass, the one `gathered_at` that line."""
     lost_writes: Sequence[Use] = ()
     """Writes that changed the reference's weights, and went past FSDP's shards."""
 
@@ -66,7 +70,9 @@ def first_nan(trail: Evidence) -> Origin | None:
 
 
 def initialisers(trail: Evidence, names: Sequence[str]) -> Origin:
-    uses = [use for each in stretches_of(trail) for use in each.uses("initialises", names=names)]
+    uses = [
+        use for each in stretches_of(trail) for use in each.uses("initialises", names=names[:1])
+    ]
     lines = [f"The last write to {names[0]} is by {_by(uses)}."] if uses else []
     return Origin("first-weights", names, lines, uses[0].location if uses else None)
 
@@ -150,7 +156,7 @@ class _Search:
         ]
         headline = f"The forward pass computes with stale values of {subject(names)}"
         location = gathered_at or ours.location
-        return Origin("gathered-weights", names, lines, location, headline, gathered_at, True)
+        return Origin("gathered-weights", names, lines, location, headline)
 
     def _in_which_model(self, value: Value) -> Iterator[str]:
         call = self.earlier[-1].end if self.earlier else None
@@ -168,14 +174,13 @@ class _Search:
             return None
         writes = stretch.uses("writes", "rebinds", names=names)
         writes = [use for use in writes if use.role in ("weight", "gathered weight")]
-        since = self._since_the_update(stretch)
-        reduced = [use for each in since for use in each.uses("reduces")][-1:]
+        reduced = _last_reduction(self._since_the_update(stretch), names)
         if stretch.ends_at == "after update":
             lines = ["It is wrong as soon as the optimizer's step returns."]
             lines += self._other_settings(names)
             lines += map(_use_in_words, reduced)
             places = (each.location for each in (*reduced, *writes, stretch.end) if each)
-            return Origin("update", names, lines, next(places, None))
+            return Origin("update", names, lines, next(filter(None, places), None))
         headline = ""
         if not (self._divergence and self._divergence.point == "update"):
             headline = f"A write outside the optimizer makes {subject(names)} wrong"
@@ -183,7 +188,7 @@ class _Search:
         lines = [f"The weight is right until it is written{by}, outside the optimizer."]
         if not writes:
             lines = ["The weight goes wrong outside the optimizer, and no operator writes to it."]
-        location = writes[0].location if writes else None
+        location = (reduced or writes)[-1].location if writes else None
         lost = self._lost(stretch, names)
         lines += map(_use_in_words, reduced)
         return Origin("weight-write", names, lines, location, headline, lost_writes=lost)
@@ -202,8 +207,9 @@ class _Search:
 
     def _lost(self, stretch: Stretch, names: Collection[str]) -> list[Use]:
         """The FSDP run's writes, if they all went to something else than the shards."""
-        before, now = self.earlier[-1].end if self.earlier else None, stretch.end
-        if not (before and now and all(before.shards.get(n) == now.shards.get(n) for n in names)):
+        ends = (only(StoredWeights, chain(*each.ours)) for each in (*self.earlier[-1:], stretch))
+        held = [[rank.shards.get(name) for rank in end for name in names] for end in ends]
+        if len(held) < 2 or held[0] != held[1]:
             return []
         ours = [use for use in only(Use, chain(*stretch.ours)) if set(use.names) & set(names)]
         writes = [use for use in ours if use.action in ("writes", "rebinds")]
@@ -262,7 +268,9 @@ class _Search:
     def _in_backward(self, stretch: Stretch) -> Origin | None:
         first = self._divergence
         if not (first and first.is_of_gradients):
-            return None
+            # A term that has no gradient, or the right one, shows only in the loss.
+            is_of_loss = stretch.ends_at == "backward" and self._losses_differ(stretch.step)
+            return self._before_reduction(stretch, [], is_missing=False) if is_of_loss else None
         for _, ours, theirs in stretch.pairs(UnreducedGradients):
             # Backward runs from the loss to the inputs, and so does the reference's order.
             names = [n for n in theirs.sketches if _is_wrong_gradient(n, ours, theirs)]
@@ -290,6 +298,7 @@ class _Search:
         return any(
             not math.isclose(pair[0].loss, pair[-1].loss, rel_tol=pair[0].loss_noise)
             for pair in pairs
+            if math.isfinite(pair[0].loss) or math.isfinite(pair[-1].loss)
         )
 
     def after_autograd(self) -> Origin | None:
@@ -298,13 +307,15 @@ class _Search:
         if not (first and first.is_of_gradients and self.earlier):
             return None
         stretch, names = self.earlier[-1], first.names
+        if not any(_reaches(each, name) for each in self.earlier for name in names):
+            return None
         uses = stretch.uses("writes", "rebinds", names=names) if first.point == "step" else []
         writes = [use for use in uses if use.role == "gradient"]
         if writes and not self._was_wrong_after_backward(first):
-            reduced = [use for use in only(Use, chain(*stretch.ours)) if use.action == "reduces"]
+            reduced = _last_reduction([stretch], names)
             lines = [f"It is right after backward, and is then written by {_by(writes)}."]
-            lines += map(_use_in_words, reduced[:1])
-            return Origin("gradient-write", names, lines, writes[0].location)
+            lines += map(_use_in_words, reduced)
+            return Origin("gradient-write", names, lines, (reduced or writes)[-1].location)
         lines = [
             "Each rank's own gradient is right. It goes wrong in the reduction over the ranks."
         ]
@@ -350,12 +361,28 @@ def _described(value: Value, keys: list[str]) -> tuple[Stage, list[str], str]:
 
 def _how(ours: Sketch | None, theirs: Sketch | None) -> str:
     if ours is None or theirs is None:
-        return "FSDP has freed its memory"
+        return "With FSDP it has no values in memory"
     if ours.shape != theirs.shape:
         return f"It has the shape {ours.shape} in place of {theirs.shape}"
     if bool(ours.nans) != bool(theirs.nans):
         return f"It has NaNs only {'with' if ours.nans else 'without'} FSDP"
     return f"It is off by about {ours.distance(theirs) / (theirs.norm or 1):.1e} of its norm"
+
+
+def _last_reduction(stretches: Sequence[Stretch], names: Collection[str]) -> list[Use]:
+    """Of these parameters' shards, before the last write to them. Most others are only logged."""
+    for rank in range(len(stretches[0].ours)):
+        uses = only(Use, chain.from_iterable(each.ours[rank] for each in stretches))
+        last: list[Use] = []
+        found = last
+        for use in (each for each in uses if not set(each.names).isdisjoint(names)):
+            if use.action == "reduces":
+                last = [use]
+            elif use.action in ("writes", "rebinds"):
+                found = last
+        if found:
+            return found
+    return []
 
 
 def _shard_uses(stretch: Stretch, until: Value | None = None) -> Iterator[Use]:
@@ -371,7 +398,9 @@ def _shard_uses(stretch: Stretch, until: Value | None = None) -> Iterator[Use]:
 
 def _use_in_words(use: Use) -> str:
     if use.action == "reduces":
-        return f"`{use.operator}`{at(use.location)} is taken over one rank's shard of a {use.role}."
+        return (
+            f"`{use.operator}`{at(use.location)} is taken over one rank's shard of the {use.role}."
+        )
     return f"The code{at(use.location)} reads {use.names[0]} outside the call of its unit."
 
 

@@ -22,13 +22,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.data.finding import Location
 from shardcheck.fake_cuda.devices import patch_factory
 from shardcheck.launch.groups import cpu_group
 from shardcheck.launch.rank import Rank
+from shardcheck.oracles.tape.operators import inner_tensors
 from shardcheck.patching import Function, caller, patch
 from shardcheck.patching.user_code import (
     innermost_user_line,
@@ -39,6 +40,7 @@ from shardcheck.patching.user_code import (
 )
 from shardcheck.record.arrays import as_array, digest
 from shardcheck.record.autograd import in_backward
+from shardcheck.record.modes import put_lowest
 from shardcheck.record.trees import tensors_in
 
 _FUNCTIONS = (
@@ -161,16 +163,8 @@ class Draws(TorchDispatchMode):
         self._switch(on=False)
 
     def _switch(self, on: bool) -> None:
-        """The mode lies at the bottom of the stack, where no `with` of the program can pop it."""
-        modes = _python_dispatch._get_current_dispatch_mode_stack()
-        # On exit, inference mode restores the dispatch keys that it found, whatever the stack has.
-        if (self in modes) == on or torch.is_inference_mode_enabled():
-            return
-        for _ in modes:
-            _python_dispatch._pop_mode()
-        others = [mode for mode in modes if mode is not self]
-        for mode in [self, *others] if on else others:
-            _python_dispatch._push_mode(mode)
+        if (self in _python_dispatch._get_current_dispatch_mode_stack()) != on:
+            put_lowest(Draws, self if on else None)
 
     def _draw(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and self._is_between_passes():
@@ -287,10 +281,8 @@ def _user_lines() -> Lines:
 
 def _plain_tensors(tree: object) -> Iterator[Tensor]:
     """The tensors that hold the values: of a DTensor, its local shard."""
-    for tensor in tensors_in(tree):
-        if is_traceable_wrapper_subclass(tensor):
-            yield from _plain_tensors([getattr(tensor, n) for n in tensor.__tensor_flatten__()[0]])
-        elif not tensor.is_nested and torch._C._has_storage(tensor) and tensor.numel():
+    for tensor in (plain for each in tensors_in(tree) for plain in inner_tensors(each)):
+        if not tensor.is_nested and torch._C._has_storage(tensor) and tensor.numel():
             yield tensor
 
 

@@ -18,12 +18,13 @@ from torch.nn.modules._functions import BackwardHookFunction
 from shardcheck.oracles.tape.flow import is_custom
 from shardcheck.oracles.tape.graph import Backward, Custom, Leaf, Value
 from shardcheck.oracles.tape.memory import storage_id
-from shardcheck.oracles.tape.mode import TapeMode, use_mode
+from shardcheck.oracles.tape.mode import TapeMode
 from shardcheck.oracles.tape.operators import is_wrapper, tensors_of
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching import Function, caller, override, patch, patched
 from shardcheck.patching.user_code import module_of
+from shardcheck.record.modes import put_lowest
 
 _ATTRIBUTE = "_shardcheck_call"
 
@@ -112,11 +113,11 @@ def _backward(outer: TapeMode, call: _Call, gradients: Sequence[Any], run: Funct
     with mode.recording.bookkeeping():
         for at in call.results:
             given.append(None if gradients[at] is None else recording.leaf(gradients[at]))
-    use_mode(mode)
+    put_lowest(TapeMode, mode)
     try:
         result = run(*gradients)
     finally:
-        use_mode(None)
+        put_lowest(TapeMode, None)
     returned = dict(enumerate(result if isinstance(result, tuple) else (result,)))
     with mode.recording.bookkeeping():
         wanted = [returned.get(at) for at in call.arguments]

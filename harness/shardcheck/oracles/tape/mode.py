@@ -277,20 +277,6 @@ class TapeMode(TorchDispatchMode):
         )
 
 
-def use_mode(mode: TapeMode | None) -> None:
-    """Puts `mode` in place of any other tape's, beneath the modes that the program has entered."""
-    if torch.is_inference_mode_enabled():
-        return  # On leaving, it restores the dispatch keys, which would no longer fit the stack.
-    count = torch._C._len_torch_dispatch_stack()
-    # Held first: torch 2.8 frees a mode that only the stack refers to, and then returns it.
-    stack = [torch._C._get_dispatch_stack_at(index) for index in range(count)]
-    for _ in stack:
-        torch._C._pop_torch_dispatch_stack(None)
-    others = [each for each in stack if not isinstance(each, TapeMode)]
-    for each in [mode, *others] if mode else others:
-        torch._C._push_on_torch_dispatch_stack(each)
-
-
 @functools.cache
 def _takes_no_values(op: Any) -> bool:
     """Whether it only reads a shape, as `zeros_like` and `new_empty` do, changes one, or waits."""

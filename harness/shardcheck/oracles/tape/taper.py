@@ -20,7 +20,7 @@ from shardcheck.launch.rank import Rank
 from shardcheck.oracles.tape import holdings
 from shardcheck.oracles.tape.functions import watch_custom_gradients
 from shardcheck.oracles.tape.graph import Held, StepTape
-from shardcheck.oracles.tape.mode import TapeMode, use_mode
+from shardcheck.oracles.tape.mode import TapeMode
 from shardcheck.oracles.tape.operators import tensors_of
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.oracles.tape.step import OpenStep
@@ -29,6 +29,7 @@ from shardcheck.patching import Function, patch
 from shardcheck.patching.user_code import is_called_from
 from shardcheck.record.autograd import in_backward, is_split_backward
 from shardcheck.record.inventory import Inventory
+from shardcheck.record.modes import put_lowest
 from shardcheck.record.oracle import ComparisonPoint, Oracle
 from shardcheck.record.randomness import random_digest
 
@@ -128,7 +129,7 @@ class Taper(Oracle):
             recording, held = self._carried or (Recording(self._limit), {})
             self._step = OpenStep(TapeMode(recording, lambda: self._last_call), held)
         self._add_parameters()
-        use_mode(self._step.mode)
+        put_lowest(TapeMode, self._step.mode)
 
     before_prefetch = before_forward
 
@@ -152,7 +153,7 @@ class Taper(Oracle):
         accumulates = kwargs.get("accumulate_grad", False)
         if creates_graph and not accumulates:  # As for a gradient penalty: a part of the loss.
             return original(roots, *args, **kwargs)
-        use_mode(None)
+        put_lowest(TapeMode, None)
         if is_training := accumulates or is_split_backward():
             with self._rank.own_code(), step.recording.bookkeeping():
                 step.before_backward(roots, seeds)
@@ -164,7 +165,7 @@ class Taper(Oracle):
                 with self._rank.own_code(), step.recording.bookkeeping():
                     step.after_backward(tensors_of(results))
         finally:
-            use_mode(step.mode)
+            put_lowest(TapeMode, step.mode)
         return results
 
     def _reduce(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
@@ -172,16 +173,16 @@ class Taper(Oracle):
         if (step := self._running) is None:
             original(*args, **kwargs)
             return
-        use_mode(None)
+        put_lowest(TapeMode, None)
         original(*args, **kwargs)
         with self._rank.own_code(), step.recording.bookkeeping():
             step.after_backward()
-        use_mode(step.mode)
+        put_lowest(TapeMode, step.mode)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if (step := self._step) is None:
             return
-        use_mode(None)
+        put_lowest(TapeMode, None)
         if step.mode.edits and step.mode.edits.has_taken_own_norm:
             self._rank.emit(NormTaken())
         self._steps_in_backward |= in_backward()
@@ -205,7 +206,7 @@ class Taper(Oracle):
             is_plain = not (has_drawn or stepping.has_communicated or stepping.is_nested)
             step.after_update(self._inventory.held_by(optimizer), is_plain)
         if not in_backward() and self._waiting(step):
-            use_mode(step.mode)
+            put_lowest(TapeMode, step.mode)
 
     def _waiting(self, step: OpenStep) -> dict[str, Held]:
         """The parameters of the optimizers that have not stepped, such as a GAN's generator."""
@@ -230,7 +231,7 @@ class Taper(Oracle):
     def _drop_step(self) -> None:
         if self._step:
             self._step.mode.is_over = True
-            use_mode(None)
+            put_lowest(TapeMode, None)
         self._step = self._carried = None
 
     def _save(self, step: OpenStep, point: ComparisonPoint) -> None:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from shardcheck.data.trail import Shard, Sketch
 from shardcheck.oracles.reference.tolerance import kernel_noise
-from shardcheck.oracles.tape.operators import inner_tensors, is_strided
+from shardcheck.oracles.tape.operators import inner_tensors
 from shardcheck.parallel.parameters import LocalParameter
 from shardcheck.record.arrays import Array, as_array
+from shardcheck.record.tensors import has_values
 
 # A prime, so that the rows of a matrix do not all fall into the same few sums.
 _SUMS = 61
@@ -20,7 +21,7 @@ _LARGEST = 1e30
 def sketch(tensor: Tensor) -> Sketch | None:
     """Of a DTensor, it is that of the local part. None if the tensor has no values to read."""
     local = inner_tensors(tensor)[0]
-    if local.is_meta or local.is_quantized or not is_strided(local) or is_freed(local):
+    if local.numel() and not has_values(local):
         return None
     # NumPy would pin the memory, which FSDP has yet to free.
     return _project(as_array(local.detach().clone()), local)
@@ -52,4 +53,4 @@ def _project(values: Array, source: Tensor) -> Sketch:
 
 @functools.cache
 def _signs(bits: int) -> Array:
-    return np.random.default_rng(0).choice(np.array([-1, 1], np.int8), 2**bits)
+    return np.asarray(np.random.default_rng(0).choice(np.array([-1, 1], np.int8), 2**bits))

@@ -12,6 +12,7 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardcheck.patching import Function, patch
+from shardcheck.record.tensors import has_values
 from shardcheck.record.trees import tensors_in
 
 _SAMPLED_ROWS = 256
@@ -41,7 +42,7 @@ class SetUp(TorchDispatchMode):
 
     def _remember(self, tensor: Tensor) -> None:
         # FSDP frees the storage of tensors that live on.
-        if not tensor.is_meta and tensor.numel() and tensor.untyped_storage().size():
+        if has_values(tensor):
             self._samples[tensor.shape].append(_sample(tensor))
 
     def has_seen(self, tensor: Tensor) -> bool:

@@ -20,8 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
 from shardcheck.launch.groups import join_default_group
+from shardcheck.oracles.tape.operators import tensors_of
 from shardcheck.patching import Function, override, patch
-from shardcheck.plan.fake.shapes import OpCall, op_tensors
+from shardcheck.plan.fake.shapes import OpCall
 
 _ELEMENTWISE = re.compile(r"_foreach_(add|addcdiv|addcmul|div|lerp|maximum|mul|neg|sqrt|sub)_?")
 
@@ -51,7 +52,7 @@ def _first_chunk(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
 
 def unsharded_side(args: tuple[Any, ...], result: Any) -> list[Tensor]:
     """A collective's larger side: what an all-gather fills, and what a reduce-scatter reduces."""
-    sides = (op_tensors(side) for side in (*args, result))
+    sides = (tensors_of(side) for side in (*args, result))
     return max(sides, key=lambda tensors: sum(tensor.nbytes for tensor in tensors))
 
 
@@ -70,7 +71,7 @@ def on_local_shards(call: OpCall) -> Any:
     operator, args, kwargs = call
     if not _ELEMENTWISE.fullmatch(operator.overloadpacket.__name__):
         return NotImplemented
-    lists = [each for each in args if isinstance(each, list) and op_tensors(each[:1])]
+    lists = [each for each in args if isinstance(each, list) and tensors_of(each[:1])]
     has_lone_dtensor = any(isinstance(each, DTensor) for each in args)
     if has_lone_dtensor or not all(
         _are_sharded_alike(column) for column in zip(*lists, strict=True)

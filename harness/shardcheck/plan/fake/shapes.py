@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from shardcheck.oracles.tape.operators import tensors_of
+
 Operator = Any
 """An `OpOverload`, such as `aten.add.Tensor`."""
 
@@ -70,20 +72,6 @@ def traits_of(operator: Operator) -> OpTraits:
     )
 
 
-def op_tensors(value: Any) -> list[Tensor]:
-    """The tensors among an operator's arguments or results.
-
-    This runs for every operator, so for speed it looks only into lists and tuples.
-    """
-    found: list[Tensor] = []
-    for item in value if isinstance(value, _SEQUENCES) else (value,):
-        if isinstance(item, _SEQUENCES):
-            found += op_tensors(item)
-        elif isinstance(item, Tensor):
-            found.append(item)
-    return found
-
-
 class OpCall(NamedTuple):
     """An operator and its arguments, as `__torch_dispatch__` receives them."""
 
@@ -92,15 +80,15 @@ class OpCall(NamedTuple):
     kwargs: dict[str, Any]
 
     def inputs(self) -> list[Tensor]:
-        return op_tensors((self.args, tuple(self.kwargs.values())))
+        return tensors_of((self.args, tuple(self.kwargs.values())))
 
     def written(self) -> list[Tensor]:
         """The inputs that the call changes in place."""
         func, args, kwargs = self
         if func.namespace == "c10d":  # These schemas do not mark the arguments that are written.
-            return op_tensors(args[0])
+            return tensors_of(args[0])
         slots = traits_of(func).written
-        return op_tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in slots])
+        return tensors_of([args[at] if at < len(args) else kwargs.get(name) for at, name in slots])
 
 
 _meta_results: dict[object, MetaResult] = {}

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardcheck.oracles.tape.operators import tensors_of
 from shardcheck.patching import override
 from shardcheck.plan.fake import shapes
 from shardcheck.plan.fake.distributed import on_local_shards, run_without_data, unsharded_side
-from shardcheck.plan.fake.shapes import OpCall, Operator, OutputMeta, aten, op_tensors, traits_of
+from shardcheck.plan.fake.shapes import OpCall, Operator, OutputMeta, aten, traits_of
 from shardcheck.plan.fake.storage import Storages, Values
 
 _FLOAT_LIMIT = 2**18
@@ -126,12 +127,12 @@ class FakeTensors(TorchDispatchMode):
             elif _selects_by_value(func, inputs):
                 self._on_assumption("computed")
             result = func(*args, **kwargs)
-            for tensor in (*written, *op_tensors(result)):
+            for tensor in (*written, *tensors_of(result)):
                 self._storages.adopt(tensor, values)
         else:
             result = self._skip(call, written)
         if not written and any(block.on_gpu for block in blocks):
-            for tensor in op_tensors(result):
+            for tensor in tensors_of(result):
                 self._storages.block(tensor).on_gpu = True
         if func in _COPIES:
             block = self._storages.block(result)
@@ -177,7 +178,7 @@ class FakeTensors(TorchDispatchMode):
         if func in _CHOICES:
             self._choose_evenly(func, args, result)
         else:
-            self._guess_scalars(func, op_tensors(result))
+            self._guess_scalars(func, tensors_of(result))
         return result
 
     def _allocate_result(self, output: Any, inputs: list[Tensor]) -> Any:

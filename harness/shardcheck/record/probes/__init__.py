@@ -10,6 +10,7 @@ from shardcheck.record.probes.clipping import ClippingProbe, OverflowProbe
 from shardcheck.record.probes.copies import CopyProbe
 from shardcheck.record.probes.declared import DeclaredProbe
 from shardcheck.record.probes.evaluation import EvaluationOutputProbe, EvaluationProbe
+from shardcheck.record.probes.gathering import StaleGatherProbe
 from shardcheck.record.probes.initialisation import (
     BufferProbe,
     FlatteningProbe,
@@ -48,6 +49,7 @@ IN_FSDP_RUN: tuple[type[Probe], ...] = (
     RoundingProbe,
     SchedulerProbe,
     ShareProbe,
+    StaleGatherProbe,
     TieProbe,
     UnfilledProbe,
     UnfreezeProbe,

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from shardcheck.data.progress import Evaluated
-from shardcheck.data.trail import EvaluationOutput
+from shardcheck.data.progress import Evaluated, EvaluationOutput
 from shardcheck.patching.user_code import current_user_line
 from shardcheck.record.arrays import as_array, digest
 from shardcheck.record.fingerprints import glimpse
 from shardcheck.record.oracle import epsilon
 from shardcheck.record.probes.probe import Probe
+from shardcheck.record.tensors import has_values
 from shardcheck.record.trees import tensors_in
 
 _MOST_CALLS_IN_A_STEP = 256
@@ -74,12 +74,4 @@ class EvaluationOutputProbe(Probe):
 
 
 def _readable(tree: object) -> list[Tensor]:
-    """Of the plain tensors, those whose memory FSDP has not freed."""
-    return [
-        tensor
-        for tensor in tensors_in(tree)
-        if type(tensor) is Tensor
-        and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-        and tensor.untyped_storage().nbytes()
-    ]
+    return [each for each in tensors_in(tree) if type(each) is Tensor and has_values(each)]

@@ -27,7 +27,7 @@ from torch.overrides import (
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardcheck.data.samples import Call, DrawnBeforeLoading, Noise
+from shardcheck.data.samples import CallSite, DrawnBeforeLoading, Noise
 from shardcheck.patching import Function, caller, patch
 from shardcheck.patching.user_code import (
     current_user_line,
@@ -48,7 +48,7 @@ _ORDERS = frozenset({"argmax", "argmin", "argsort", "multinomial", "sort", "topk
 _LOOK_UPS = frozenset({"gather", "getitem", "index_select", "take", "take_along_dim"})
 _SHAPED_BY_OTHERS = frozenset({"expand_as", "reshape_as", "to", "type_as", "view_as"})
 
-Marks = dict[Call, Noise]
+Marks = dict[CallSite, Noise]
 
 
 class NoiseProbe(Probe):
@@ -57,7 +57,7 @@ class NoiseProbe(Probe):
     def set_up(self) -> None:
         self._pid, self._loop = os.getpid(), 0
         self._mode = _MarkingMode(self.emit_once)
-        self._counts = Counter[Call]()
+        self._counts = Counter[CallSite]()
         self._early: list[int] = []
         self._modules: list[nn.Module] = []
         patch_value_draws(self._draw)
@@ -92,9 +92,9 @@ class NoiseProbe(Probe):
         if runs_users_code(frame) and os.getpid() == self._pid:
             with self.own_code():
                 if self._loop:
-                    self._follow(drawn, Call(current_user_line(), frame.f_lasti))
+                    self._follow(drawn, CallSite(current_user_line(), frame.f_lasti))
                 else:
-                    self._early.append(_glimpse(drawn))
+                    self._early.append(_digest_of(drawn))
         return drawn
 
     def _is_watching(self) -> bool:
@@ -102,7 +102,7 @@ class NoiseProbe(Probe):
             return len(self._early) < _MOST_DRAWS_BEFORE_LOADING
         return self.step <= _LAST_STEP and threading.get_ident() == self._loop
 
-    def _follow(self, drawn: Any, call: Call) -> None:
+    def _follow(self, drawn: Any, call: CallSite) -> None:
         values = as_array(drawn) if _is_plain(drawn) else drawn
         # One number is a coin for the whole batch, and a loader's draws are augmentation.
         if not isinstance(values, np.ndarray) or values.size < 2 or _is_mask(values):
@@ -127,7 +127,7 @@ class _MarkingMode(TorchFunctionMode):
     def __init__(self, emit: Callable[[Noise], None]) -> None:
         super().__init__()
         self.marks = WeakIdKeyDictionary()
-        self.arrays: list[tuple[Call, Array]] = []
+        self.arrays: list[tuple[CallSite, Array]] = []
         """What NumPy has drawn. The tensors that are made of it are known by their values."""
         self._emit = emit
 
@@ -166,9 +166,9 @@ class _MarkingMode(TorchFunctionMode):
             else:
                 how = (position, *_constants(operands))
                 if name in _LOOK_UPS and self.marks.get(operands[0]):
-                    how += tuple(map(_glimpse, tensors_in(operands[1:])))
+                    how += tuple(map(_digest_of, tensors_in(operands[1:])))
                 elif name in _LOOK_UPS:  # Equal offsets into different data give different data.
-                    how += (_glimpse(tensor),)
+                    how += (_digest_of(tensor),)
                 self.marks[tensor] = {at: _changed(each, how) for at, each in marks.items()}
 
     def _emit_all(self, marks: Marks) -> None:
@@ -228,7 +228,7 @@ def _is_scaled(values: Array, drawn: Array) -> bool:
         return values.size > 2 and abs(np.corrcoef(values.ravel(), drawn.ravel())[0, 1]) > 0.9999
 
 
-def _glimpse(drawn: Any) -> int:
+def _digest_of(drawn: Any) -> int:
     if _is_plain(drawn):
         drawn = as_array(drawn)
     if isinstance(drawn, np.ndarray):

@@ -6,7 +6,7 @@ from array import array
 import pytest
 
 from fixtures.traces import FAULT_LINE, Case
-from shardcheck.data.samples import Call, Contents, DrawnBeforeLoading, Epoch, Noise, Sampling
+from shardcheck.data.samples import CallSite, Contents, DrawnBeforeLoading, Epoch, Noise, Sampling
 
 SIZE = 96
 
@@ -70,7 +70,7 @@ def test_equal_batches_are_one_finding():
     case = reading(part(0, 2), part(0, 2))
     case.fsdp.change(inputs=7)
     for digest in range(3):
-        case.reference._saw(Noise(Call(FAULT_LINE, 0), 64, digest))
+        case.reference._saw(Noise(CallSite(FAULT_LINE, 0), 64, digest))
 
     assert case.finding().cause == "same-batches"
     assert case.report().checks["data"] == "skipped"
