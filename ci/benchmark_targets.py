@@ -84,7 +84,7 @@ def under_watch(script):
             check()
 
         check()
-        time.sleep(1)
+        time.sleep(5)  # An edit takes a moment.
         second = seconds(edit_and_check, repeats=1)
         run.send_signal(signal.SIGINT)
     return second
@@ -95,7 +95,7 @@ def a_script():
         os.chdir(folder)
         script = Path(shutil.copy(TRAINER, folder))
         launcher = "torch.distributed.run", "--standalone", "--nproc-per-node", 2
-        own = seconds(partial(command, *launcher, script))
+        own = seconds(partial(command, *launcher, script, "--ddp"))
         cold = seconds(partial(command, "shardcheck", "run", script))
         second = under_watch(script)
         os.chdir(TRAINER.parent)

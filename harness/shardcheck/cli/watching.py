@@ -33,6 +33,7 @@ def watch_files(check: Callable[[], Report], words: Iterable[object], outputs: O
                 raise
             show_error(error)
         show(Text("\nWatching for changes. Ctrl-C ends it.", "dim"), stderr=True)
+        api.run_job(api.jobs.WarmUpJob())
         changed = _await_change(files - outputs.written, outputs.written, started)
         show(Text(f"{changed.name} has changed.\n", "bold"), stderr=True)
 

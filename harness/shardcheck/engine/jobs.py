@@ -127,6 +127,14 @@ class FitJob:
 ReportJob = VerifyJob | ScriptJob | PlanJob | FitJob
 
 
+class WarmUpJob:
+    """Before it starts any job, the server imports the libraries that earlier ones have needed."""
+
+    warm = ()
+
+    def run(self) -> None: ...
+
+
 class CountGpusJob:
     warm = ()
 

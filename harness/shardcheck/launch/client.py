@@ -201,6 +201,8 @@ def _subpackage(module: str) -> str:
 
 def _environment(variables: Variables | None = None) -> dict[str, str]:
     environment = with_variables(os.environ, variables or {}) | FORK_SAFETY
+    # With huge pages for its large tensors, torch spends far less time in page faults.
+    environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if sys.platform == "darwin":
         # With no proxy variable, HTTP clients ask the system's settings, which crashes a fork.
         proxies = urllib.request.getproxies() or {"no": "*"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.traces import HEAD, NAMES, Case
+from fixtures.traces import BIAS_1, HEAD, NAMES, WEIGHT_1, Case
 from shardcheck.judge.verdict import needs_control
 
 COMPARISONS = ("loss-curve", "gradients-match", "updates-match")
@@ -182,7 +182,7 @@ def test_a_difference_in_a_repeatable_program_fails():
 def test_only_a_difference_without_a_cause_calls_for_a_control_run():
     unexplained, explained, crashed = Case(), Case(), Case()
     unexplained.differs("backward", 1, HEAD)
-    explained.differs("backward", 1, HEAD, ratio=0.5)
+    explained.differs("backward", 1, WEIGHT_1, BIAS_1, ratio=0.5)
     crashed.crashes(2)
     cases = (unexplained, explained, crashed, Case())
     assert [needs_control(case.report()) for case in cases] == [True, False, False, False]

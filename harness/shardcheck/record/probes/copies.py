@@ -158,7 +158,8 @@ class CopyProbe(Probe):
 
     def _look(self, step: int) -> None:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            found, covered = list(holders()), set(map(id, self.inventory.paths))
+            found = [each for each in holders() if _may_hold_weights(each)]
+            covered = set(map(id, self.inventory.paths))
             others = [each for each in found if each.tensors or id(each.owner) not in covered]
             weights = _Weights(self.inventory)
             weights.leave_out(_shared_storages(found))
@@ -200,6 +201,12 @@ class CopyProbe(Probe):
         for key, source in _recognise(unknown, weights, taken):
             known.setdefault(key, (tensors[key].shape, []))[1].append(source)
         return [(each, tensors[key]) for key, (_, sources) in known.items() for each in sources]
+
+
+def _may_hold_weights(holder: Holder) -> bool:
+    """Most holders are the rows of a dataset, with token ids."""
+    is_module = issubclass(type(holder.owner), nn.Module)
+    return is_module or any(each.is_floating_point() for each in holder.tensors.values())
 
 
 def _storage(tensor: Tensor) -> int:

@@ -79,10 +79,16 @@ def test_a_unit_whose_gradient_is_a_multiple_of_the_references_is_named(ratio):
     assert f"In layers.1 it is {ratio:g} times" in found.message
 
 
+def test_a_multiple_of_only_some_gradients_of_a_unit_is_no_fault_of_its_reduction():
+    case = Case()
+    case.differs("backward", 1, WEIGHT_1, ratio=0.5)
+    assert (case.finding().cause, case.finding().fix) == (None, "")
+
+
 @pytest.mark.parametrize(("tolerances", "cause"), [(0.9, "gradient-scale"), (1.1, None)])
 def test_a_multiple_must_fit_within_rounding(tolerances, cause):
     turned, uneven = Case(), Case()
-    turned.differs("backward", 1, WEIGHT_1, ratio=0.5, residual=tolerances * TOLERANCE)
+    turned.differs("backward", 1, WEIGHT_1, BIAS_1, ratio=0.5, residual=tolerances * TOLERANCE)
     uneven.differs("backward", 1, WEIGHT_1, ratio=0.5)
     uneven.differs("backward", 1, BIAS_1, ratio=0.5 + tolerances * TOLERANCE)
     assert (turned.finding().cause, uneven.finding().cause) == (cause, cause)
