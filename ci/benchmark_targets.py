@@ -19,32 +19,34 @@ import parity
 import torch.distributed as dist
 from benchmark_speed import MIB, REPEATS, command, floor, measured, seconds, table, torchrun
 
-from shardcheck import assert_parity
+from shardcheck import api, assert_parity
 
 TRAINER = Path(__file__).parent.parent / "fixtures" / "scripts" / "timed_trainer.py"
 
 
-def in_fresh_forks():
-    """The floor's test from clean state, with nothing recorded: no check can be faster."""
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = []
-        for rank in range(2):
-            if (pid := os.fork()) == 0:
-                store = dist.FileStore(f"{folder}/store", 2)
-                dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-                parity.parity()
-                os._exit(0)
-            ranks.append(pid)
-        assert [os.waitpid(pid, 0)[1] for pid in ranks] == [0, 0]
+class InFreshForks:
+    """The floor's test in forks of the warm server, with nothing recorded or compared."""
+
+    warm = ()
+
+    def run(self):
+        with tempfile.TemporaryDirectory() as folder:
+            ranks = []
+            for rank in range(2):
+                if (pid := os.fork()) == 0:
+                    store = dist.FileStore(f"{folder}/store", 2)
+                    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+                    parity.parity()
+                    os._exit(0)
+                ranks.append(pid)
+            assert [os.waitpid(pid, 0)[1] for pid in ranks] == [0, 0]
 
 
 def a_scenario():
-    import torch._dynamo  # noqa: F401  The warm server has it too.
-
     assert_parity(parity.scenario())
     warm = seconds(partial(assert_parity, parity.scenario()), 5 * REPEATS)
     fresh, bare = seconds(partial(torchrun, 1)), floor(repeats=5 * REPEATS)
-    forked = seconds(in_fresh_forks, 5 * REPEATS)
+    forked = seconds(partial(api.run_job, InFreshForks()), 5 * REPEATS)
     yield (
         "a warm scenario against a fresh `torchrun`",
         warm,

@@ -470,8 +470,9 @@ class Recorder:
     def _compare(self, kind: Point, names: Collection[str], norms: Mapping[str, float]) -> None:
         step = self._closed_steps + 1
         point = ComparisonPoint(kind, step, self._inventory, self._precision, names, norms)
-        for oracle in self._oracles:
-            oracle.compare(point)
+        with torch._C.DisableTorchFunction():  # A probe's mode would see each of our own calls.
+            for oracle in self._oracles:
+                oracle.compare(point)
 
     def _is_past_the_end(self) -> bool:
         """Whether closing the current step would end the rank."""
