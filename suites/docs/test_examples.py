@@ -28,7 +28,6 @@ EXIT_CODES = {
 }
 # The command behind each output block that has no `$` line, by how the block starts.
 PRINTED_BY = {
-    "FAIL  llama.score.weight": "verify fixtures/forum/llama_classifier.py:variant_a",
     "FAIL  The optimizer does not hold": "run -n 2 examples/finetune.py",
     "PASS  8 steps match": "run examples/save_and_resume.py",
     "note  accelerate reads": "verify --model llama --config examples/accelerate_fsdp2.yaml",
@@ -36,6 +35,8 @@ PRINTED_BY = {
 }
 # These two have tests of their own.
 PLAN_CHANGED, CLOSING_SUMMARY = "FAIL  The plan differs from policy.json", "====="
+# This one is of a program that is not in the repository.
+OF_TRANSFORMERS = "FAIL  out/model.safetensors"
 # Losses and differences, whose digits depend on the CPU.
 MEASURED = re.compile(r"\d\.\de[-+]\d\d|\d\.\d{4,}")
 slow = pytest.mark.slow
@@ -163,7 +164,7 @@ def test_the_closing_summary_of_pytest(pytester, readers_folder, monkeypatch):
 
 
 def test_every_block_of_output_is_compared_by_some_test():
-    starts = (*PRINTED_BY, PLAN_CHANGED, CLOSING_SUMMARY)
+    starts = (*PRINTED_BY, PLAN_CHANGED, CLOSING_SUMMARY, OF_TRANSFORMERS)
     assert sorted(output_blocks()) == sorted(map(output_block, starts))
 
 
