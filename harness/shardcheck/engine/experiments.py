@@ -143,7 +143,7 @@ class Check:
 def _is_stuck_at_a_model(runs: Evidence) -> bool:
     """The reference's ranks compare a new model together, so each must have called it."""
     starts = {len(runs.fsdp.of_rank(rank, Start)) for rank in range(runs.fsdp.world_size)}
-    has_stopped = not (runs.reference.finished or runs.reference.first(Unmirrored))
+    has_stopped = not runs.reference.finished and runs.reference.first(Unmirrored) is None
     return len(starts) > 1 and runs.fsdp.finished and has_stopped
 
 
