@@ -1,7 +1,8 @@
 """Runs the whole fault catalogue, each fault's fixed twin, and every correct set-up.
 
-    ci/venv python ci/benchmark_faults.py [CAUSE ...]
+    ci/venv python ci/benchmark_faults.py [--one-variant | CAUSE ...]
 
+With --one-variant, each scenario's fault runs on one model and one version of FSDP, in turn.
 Exits 1 unless every fault is caught and named, and there is no false alarm.
 """
 
@@ -72,8 +73,17 @@ def score_correct(name):
     return is_alarm(name, verify(build(Kit(version=version))))
 
 
+def one_variant_of_each():
+    variants = defaultdict(list)
+    for index, entry in enumerate(ENTRIES):
+        variants[entry.build].append(index)
+    return [indices[turn % len(indices)] for turn, indices in enumerate(variants.values())]
+
+
 def main(causes):
     chosen = [index for index, entry in enumerate(ENTRIES) if not causes or entry.cause in causes]
+    if causes == ["--one-variant"]:
+        chosen, causes = one_variant_of_each(), []
     rows, total = defaultdict(Counter), Counter()
     with ProcessPoolExecutor(WORKERS) as pool:
         results = [pool.submit(score_fault, index) for index in chosen]

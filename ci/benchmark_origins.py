@@ -53,7 +53,10 @@ def score(fault, label, report, names=None):
 
 def score_scenario(index):
     entry = ENTRIES[index]
-    return score(entry.build.__name__, entry.id, verify(entry.faulty()), entry.kit.family.NAMES)
+    report = verify(entry.faulty())
+    if report.exact:  # Under this version of FSDP, both runs have the fault.
+        return None
+    return score(entry.build.__name__, entry.id, report, entry.kit.family.NAMES)
 
 
 def score_script(script, fault):
@@ -68,7 +71,7 @@ def main(chosen):
         for script, names in BY_SCRIPT.items():
             results += [pool.submit(score_script, script, name) for name in faults & names.keys()]
         rows = defaultdict(Counter)
-        for stage, is_named in (result.result() for result in results):
+        for stage, is_named in filter(None, (result.result() for result in results)):
             rows[stage].update(runs=1, named=is_named)
     total = sum(rows.values(), Counter())
     print("| first wrong value | set-ups | stage and name right |\n| --- | --- | --- |")

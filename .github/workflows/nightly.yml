@@ -20,6 +20,7 @@ jobs:
           - slow
           - sweep
           - properties
+          - catalogue
           - origins
           - integrations
           - torch 2.8

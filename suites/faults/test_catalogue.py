@@ -1,6 +1,6 @@
 """Every fault is caught and named, and its fixed twin passes.
 
-A few entries run by default. `ci/benchmark_faults.py` runs them all, before any change lands.
+A few entries run by default. `ci/benchmark_faults.py` runs each fault before a change lands.
 """
 
 import pytest

@@ -1,5 +1,6 @@
 """Mistakes that are made before the first step."""
 
+import math
 from array import array
 from collections.abc import Hashable, Iterator
 
@@ -122,21 +123,27 @@ def sharded_init(evidence: Evidence) -> Iterator[Diagnosis]:
     "copies of one block, and its rows have fewer distinct features than it seems. A warning.",
     evidence="Two ranks hold different parts of a weight, with the same values, which are neither "
     "constant nor repeated without FSDP too.",
-    fix="initialise before wrapping, or through the DTensor and not its local tensor; or add the "
-    "rank's shard index to the seed while the shards are drawn.",
+    fix="initialise before wrapping, or add the rank's shard index to the seed while the shards "
+    "are drawn. Initialising the DTensor itself does that on CUDA, but not on a CPU mesh.",
 )
 def identical_shards(evidence: Evidence) -> Iterator[Diagnosis]:
     holders: dict[tuple[str, int], dict[Hashable, int]] = {}
     for rank in range(evidence.fsdp.world_size):
         for start in evidence.fsdp.of_rank(rank, Start):
             for name, sample in start.weights.items():
-                if len(set(array("d", sample.values))) >= _FEWEST_VALUES:
+                is_varied = len(set(array("d", sample.values))) >= _FEWEST_VALUES
+                if is_varied and math.isfinite(sample.norm):
                     holders.setdefault((name, sample.digest), {}).setdefault(sample.region, rank)
     twins = {name: list(ranks.values()) for (name, _), ranks in holders.items() if len(ranks) > 1}
     if evidence.comparisons:
         # A weight that is the same without FSDP repeats itself on purpose.
         starts = (each.differences for each in evidence.comparisons if each.point == "start")
         twins = {name: twins[name] for found in starts for name in found if name in twins}
+    else:
+        # Replicas of a plain tensor that have drifted apart would pass for shards here.
+        fits = (each.fits for each in evidence.replayed if not each.wrong)
+        sharded = {name for found in fits for name in found if found[name].is_sharded}
+        twins = {name: ranks for name, ranks in twins.items() if name in sharded}
     if twins and not first_weights_differ(evidence):
         name, ranks = next(iter(twins.items()))
         yield Diagnosis(
