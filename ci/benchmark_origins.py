@@ -54,7 +54,8 @@ def score(fault, label, report, names=None):
 def score_scenario(index):
     entry = ENTRIES[index]
     report = verify(entry.faulty())
-    if report.exact:  # Under this version of FSDP, both runs have the fault.
+    if report.exact and "fail" not in map(report.checks.get, ("updates-match", "completes")):
+        # Under this version of FSDP, both runs have the fault.
         return None
     return score(entry.build.__name__, entry.id, report, entry.kit.family.NAMES)
 

@@ -274,6 +274,7 @@ class _Search:
         for _, ours, theirs in stretch.pairs(UnreducedGradients):
             # Backward runs from the loss to the inputs, and so does the reference's order.
             names = [n for n in theirs.sketches if _is_wrong_gradient(n, ours, theirs)]
+            names += [n for n in ours.sketches if n not in theirs.sketches]
             if names := [name for name in names if name in first.differences]:
                 return self._before_reduction(
                     stretch, names, is_missing=names[0] not in ours.sketches
