@@ -17,9 +17,15 @@ from shardcheck.data.trail import (
 )
 from shardcheck.judge.evidence import Evidence, Mismatch
 from shardcheck.judge.origin.stretches import Stretch, distances, only, stretches_of
-from shardcheck.judge.phrases import at, listed, subject
+from shardcheck.judge.origin.wording import (
+    describe_difference,
+    describe_module,
+    describe_use,
+    describe_value,
+    describe_writes,
+)
+from shardcheck.judge.phrases import at, subject
 
-_MOST_LINES = 3
 # The optimizer's state sums up gradients that the reference has taken over, so it is all but equal.
 _STATE_ROUNDINGS = 8
 
@@ -59,7 +65,7 @@ def first_nan(trail: Evidence) -> Origin | None:
         for events in stretch.ours:
             for value in only(Value, events):
                 if names := [name for name, each in value.sketches.items() if each and each.nans]:
-                    stage, names, what = _described(value, names)
+                    stage, names, what = describe_value(value, names)
                     line = f"The first NaN is in {what}{at(value.location)}."
                     return Origin(stage, names, [line], value.location)
             for gradients in only(UnreducedGradients, events):
@@ -73,7 +79,7 @@ def initialisers(trail: Evidence, names: Sequence[str]) -> Origin:
     uses = [
         use for each in stretches_of(trail) for use in each.uses("initialises", names=names[:1])
     ]
-    lines = [f"The last write to {names[0]} is by {_by(uses)}."] if uses else []
+    lines = [f"The last write to {names[0]} is by {describe_writes(uses)}."] if uses else []
     return Origin("first-weights", names, lines, uses[0].location if uses else None)
 
 
@@ -104,8 +110,8 @@ class _Search:
     def _in_forward(self, stretch: Stretch) -> Origin | None:
         for _, ours, theirs in sorted(stretch.pairs(Value), key=lambda pair: pair[0]):
             if (ours.kind, ours.module) != (theirs.kind, theirs.module):
-                line = f"With FSDP {_named(ours.module)} runs next, and without it "
-                line += f"{_named(theirs.module)}."
+                line = f"With FSDP {describe_module(ours.module)} runs next, and without it "
+                line += f"{describe_module(theirs.module)}."
                 headline = "The forward pass takes another path with FSDP"
                 return Origin("output", [ours.module], [line], ours.location, headline)
             common = (name for name in ours.sketches if name in theirs.sketches)
@@ -116,8 +122,8 @@ class _Search:
         return None
 
     def _activation(self, stretch: Stretch, ours: Value, theirs: Value, keys: list[str]) -> Origin:
-        stage, names, what = _described(ours, keys)
-        how = _how(ours.sketches[keys[0]], theirs.sketches[keys[0]])
+        stage, names, what = describe_value(ours, keys)
+        how = describe_difference(ours.sketches[keys[0]], theirs.sketches[keys[0]])
         lines = [f"{how}{at(ours.location)}. Every value before it is right."]
         lines += self._in_which_model(ours)
         shards = [
@@ -125,12 +131,13 @@ class _Search:
         ]
         location = shards[-1].location if shards else ours.location
         headline = f"The first wrong value is {what}, at step {stretch.step}"
-        return Origin(stage, names, [*lines, *map(_use_in_words, shards[-1:])], location, headline)
+        return Origin(stage, names, [*lines, *map(describe_use, shards[-1:])], location, headline)
 
     def _gathered(self, ours: Value, theirs: Value, names: list[str]) -> Origin:
         used, wanted = ours.sketches[names[0]], theirs.sketches[names[0]]
         headline = f"The forward pass computes with wrong values of {subject(names)}"
-        lines = [f"{_how(used, wanted)} as {_named(ours.module)} is called{at(ours.location)}."]
+        how, module = describe_difference(used, wanted), describe_module(ours.module)
+        lines = [f"{how} as {module} is called{at(ours.location)}."]
         lines += self._in_which_model(ours)
         if used and wanted and used.shape == wanted.shape:
             lines.append("The shards are right, so it is the gathered copy that is wrong.")
@@ -148,7 +155,7 @@ class _Search:
         gathered_at = call.location if call else None
         writes = [use for each in self.earlier[since:] for use in each.uses("writes", names=names)]
         writes = [use for use in writes if use.role == "weight"]
-        changed = f" by {_by(writes[-1:])}" if writes else ""
+        changed = f" by {describe_writes(writes[-1:])}" if writes else ""
         lines = [
             f"They are still those that were gathered for an earlier call{at(gathered_at)}. "
             f"The shards have since been changed{changed}.",
@@ -178,19 +185,19 @@ class _Search:
         if stretch.ends_at == "after update":
             lines = ["It is wrong as soon as the optimizer's step returns."]
             lines += self._other_settings(names)
-            lines += map(_use_in_words, reduced)
+            lines += map(describe_use, reduced)
             places = (each.location for each in (*reduced, *writes, stretch.end) if each)
             return Origin("update", names, lines, next(filter(None, places), None))
         headline = ""
         if not (self._divergence and self._divergence.point == "update"):
             headline = f"A write outside the optimizer makes {subject(names)} wrong"
-        by = f" by {_by(writes)}" if writes else ""
+        by = f" by {describe_writes(writes)}" if writes else ""
         lines = [f"The weight is right until it is written{by}, outside the optimizer."]
         if not writes:
             lines = ["The weight goes wrong outside the optimizer, and no operator writes to it."]
         location = (reduced or writes)[-1].location if writes else None
         lost = self._lost(stretch, names)
-        lines += map(_use_in_words, reduced)
+        lines += map(describe_use, reduced)
         return Origin("weight-write", names, lines, location, headline, lost_writes=lost)
 
     def _wrong_weights(self, stretch: Stretch) -> Iterator[str]:
@@ -242,7 +249,7 @@ class _Search:
         writes = [use for use in uses if use.role == "optimizer state"]
         lines = [f"The optimizer's {key} of {name} is wrong already before this step."]
         if writes:
-            lines.append(f"It was written by {_by(writes)}.")
+            lines.append(f"It was written by {describe_writes(writes)}.")
         return Origin("optimizer-state", list(wrong), lines, writes[0].location if writes else None)
 
     def _other_settings(self, names: Sequence[str]) -> Iterator[str]:
@@ -288,10 +295,10 @@ class _Search:
             lines = ["Every module's output is right, so the loss's own code goes wrong."]
             headline = f"The first wrong value is the loss, at step {stretch.step}"
             named = shards[0].names if shards else names
-            return Origin("loss", named, [*lines, *map(_use_in_words, shards)], location, headline)
+            return Origin("loss", named, [*lines, *map(describe_use, shards)], location, headline)
         what = "gives no gradient to" if is_missing else "first goes wrong at"
         lines = [f"The forward pass is right. Before any reduction, backward {what} {names[0]}."]
-        return Origin("backward", names, [*lines, *map(_use_in_words, shards)], location)
+        return Origin("backward", names, [*lines, *map(describe_use, shards)], location)
 
     def _losses_differ(self, step: int) -> bool:
         ours, theirs = self._trail.leader.whole.steps, self._trail.reference.whole.steps
@@ -314,8 +321,10 @@ class _Search:
         writes = [use for use in uses if use.role == "gradient"]
         if writes and not self._was_wrong_after_backward(first):
             reduced = _last_reduction([stretch], names)
-            lines = [f"It is right after backward, and is then written by {_by(writes)}."]
-            lines += map(_use_in_words, reduced)
+            lines = [
+                f"It is right after backward, and is then written by {describe_writes(writes)}."
+            ]
+            lines += map(describe_use, reduced)
             return Origin("gradient-write", names, lines, (reduced or writes)[-1].location)
         lines = [
             "Each rank's own gradient is right. It goes wrong in the reduction over the ranks."
@@ -345,31 +354,6 @@ def _is_wrong_gradient(name: str, ours: UnreducedGradients, theirs: UnreducedGra
     return bool(reference.norm) and _differ(ours.sketches.get(name), reference)
 
 
-def _described(value: Value, keys: list[str]) -> tuple[Stage, list[str], str]:
-    """The stage of a value, the names to report, and the value in words."""
-    module = _named(value.module)
-    if value.kind == "output":
-        return "output", [value.module], f"the output of {module}"
-    if value.kind == "input" and value.caller is None:
-        return "inputs", [value.module], f"the input of {module}"
-    if value.kind == "input":
-        what = f"what {_named(value.caller or '')} passes to {module}"
-        return "output", [value.caller or "", value.module], what
-    if value.kind == "buffer":
-        return "buffer", keys, f"the buffer {subject(keys)}"
-    return "gathered-weights", keys, f"the weight {subject(keys)}"
-
-
-def _how(ours: Sketch | None, theirs: Sketch | None) -> str:
-    if ours is None or theirs is None:
-        return "With FSDP it has no values in memory"
-    if ours.shape != theirs.shape:
-        return f"It has the shape {ours.shape} in place of {theirs.shape}"
-    if bool(ours.nans) != bool(theirs.nans):
-        return f"It has NaNs only {'with' if ours.nans else 'without'} FSDP"
-    return f"It is off by about {ours.distance(theirs) / (theirs.norm or 1):.1e} of its norm"
-
-
 def _last_reduction(stretches: Sequence[Stretch], names: Collection[str]) -> list[Use]:
     """Of these parameters' shards, before the last write to them. Most others are only logged."""
     for rank in range(len(stretches[0].ours)):
@@ -395,23 +379,3 @@ def _shard_uses(stretch: Stretch, until: Value | None = None) -> Iterator[Use]:
         is_shard = isinstance(event, Use) and event.role != "gathered weight"
         if is_shard and isinstance(event, Use) and event.action in ("reads", "reduces"):
             yield event
-
-
-def _use_in_words(use: Use) -> str:
-    if use.action == "reduces":
-        return (
-            f"`{use.operator}`{at(use.location)} is taken over one rank's shard of the {use.role}."
-        )
-    return f"The code{at(use.location)} reads {use.names[0]} outside the call of its unit."
-
-
-def _by(writes: Sequence[Use]) -> str:
-    """As in "`mul_` at train.py:30"."""
-    lines: dict[Location | None, str] = {}
-    for use in writes:
-        lines.setdefault(use.location, f"`{use.operator}`{at(use.location)}")
-    return listed(list(lines.values())[:_MOST_LINES])
-
-
-def _named(module: str) -> str:
-    return module or "the model"
