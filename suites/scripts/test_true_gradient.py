@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fixtures.scripts import check, set_ups
 from fixtures.scripts.catalogue import GRADIENT_FAULTS
 from shardcheck import Scenario, verify
+from shardcheck.report.html import to_html
 
 FAULTS = set_ups(
     "gradient_faults.py",
@@ -43,6 +44,7 @@ def test_without_the_flag_ddp_is_a_fault_beside_the_others():
 
     assert sorted(report.causes) == ["not-sharded", "unsynced-parameter"]
     assert "--fsdp-optional" in str(report)
+    assert 'class="units"' not in to_html([report])
 
 
 def test_taping_changes_no_bit_of_the_run():
