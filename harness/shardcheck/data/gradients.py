@@ -18,6 +18,8 @@ class Taped:
 
     step: int
     file: str
+    has_optimizers: bool
+    """Its updates are to be replayed too, which takes the optimizer's state of earlier steps."""
 
 
 @dataclass(frozen=True)

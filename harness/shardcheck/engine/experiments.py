@@ -299,7 +299,7 @@ class Runner:
             )
 
     def replay(self, trace: Trace) -> Trace:
-        """Replays the steps that every rank has taped, in one process."""
+        """Replays the steps that every rank has taped."""
         files: dict[int, list[str]] = {}
         for taped in trace.each(Taped):
             files.setdefault(taped.step, []).append(taped.file)
@@ -307,14 +307,17 @@ class Runner:
         if not files:
             reason = self.why_no_tape
             return Trace([RankLog([NotTaped(reason)] if reason else [])])
-        placement = self.placement
+        placement, processes = self.placement, 1
         if not placement.cluster:
-            placement = replace(placement, backend="gloo", world_size=1, gpus=placement.gpus[:1])
-        (replay,) = replace(self, placement=placement).launch(
-            "replaying the tape", ReplayTapes(files)
-        )
+            # A process of its own pays off for two steps.
+            if not (placement.gpus or any(each.has_optimizers for each in trace.each(Taped))):
+                processes = max(1, len(files) // 2)
+            gpus = placement.gpus[:1]
+            placement = replace(placement, backend="gloo", world_size=processes, gpus=gpus)
+        task = ReplayTapes(files, processes)
+        (replay,) = replace(self, placement=placement).launch("replaying the tape", task)
         if found := culprit(replay):
-            how = describe(replay, *found).partition("\n")[0].removeprefix("Rank 0 ")
+            how = describe(replay, *found).partition("\n")[0].removeprefix(f"Rank {found[0]} ")
             replay.ranks[0].events.append(NotTaped(f"its replay failed ({how})"))
         return replay
 

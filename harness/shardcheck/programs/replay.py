@@ -1,5 +1,6 @@
 """The task that replays the tapes of a run. See [Note: The tape]."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,17 +15,18 @@ from shardcheck.programs.script.files.protect import protect_files
 
 @dataclass(frozen=True)
 class ReplayTapes:
-    """A task for `run_ranks`. It has a process of its own, since autograd may start CUDA."""
+    """A task for `run_ranks`. It has processes of its own, since autograd may start CUDA."""
 
     files: Mapping[int, Sequence[str]]
     """For each step, the file of each rank."""
+    processes: int
+    """How many share the steps out. Under torchrun every worker starts one, and the rest idle."""
 
     def __call__(self, rank: Rank) -> None:
-        if rank.index:  # Under torchrun, every worker starts a rank.
-            return
         optimizers = None
         can_update = True
-        for step, files in self.files.items():
+        share = math.ceil(len(self.files) / self.processes)
+        for step, files in list(self.files.items())[rank.index * share :][:share]:
             with rank.own_code():
                 tapes = [StepTape.load(Path(file)) for file in files]
                 for file in files:

@@ -165,7 +165,6 @@ class _Differentiated:
         scalars = self._scalars.terms_of(self._losses)
         gradients = self._backward([*leaves, *(scalar.value for scalar in scalars)])
         true = self._by_holder(gradients)
-        again = self._by_holder(self._backward(leaves, _OTHER_SEED))
         terms = []
         for scalar, weight in zip(scalars, gradients[len(leaves) :], strict=True):
             if weight is not None and scalar.tokens and weight.item():
@@ -176,7 +175,7 @@ class _Differentiated:
                 )
         structure = Structure(tapes, self._graph)
         replicas = Replicas(tapes, structure)
-        fits, unjudged = fit_gradients(replicas, true, again, self._dtype)
+        fits, unjudged = fit_gradients(replicas, true, None, self._dtype)
         replayed = Replayed(
             step=step,
             fits=fits,
@@ -195,6 +194,10 @@ class _Differentiated:
             noise=kernel_noise(self._dtype),
             is_rewritten=any(h.is_rewritten for t in tapes for h in t.parameters.values()),
         )
+        # Measuring the rounding costs a backward, and only widens the tolerances.
+        if replayed.wrong or replayed.rescaled or replayed.factor:
+            again = self._by_holder(self._backward(leaves, _OTHER_SEED))
+            replayed = replace(replayed, fits=fit_gradients(replicas, true, again, self._dtype)[0])
         if replayed.wrong or self._reading.drops:
             return replace(replayed, passages=tuple(self._passages()))
         return replayed

@@ -22,8 +22,9 @@ Gradients = dict[Holder, Tensor]
 
 
 def _dot(left: Tensor, right: Tensor) -> float:
-    wide = torch.promote_types(left.dtype, torch.float64)
-    return float(torch.vdot(left.reshape(-1).to(wide), right.reshape(-1).to(wide)).real)
+    dtype = torch.promote_types(left.dtype, torch.float64)
+    wide = left.reshape(-1).to(dtype)
+    return float(torch.vdot(wide, wide if right is left else right.reshape(-1).to(dtype)).real)
 
 
 class _Sums:
@@ -37,15 +38,19 @@ class _Sums:
 
 
 def fit_gradients(
-    replicas: Replicas, true: Gradients, again: Gradients, dtype: torch.dtype
+    replicas: Replicas, true: Gradients, again: Gradients | None, dtype: torch.dtype
 ) -> tuple[dict[str, Fit], dict[str, str]]:
-    """A `Fit` for each parameter that an optimizer holds, or else the reason why there is none."""
+    """A `Fit` for each parameter that an optimizer holds, or else the reason why there is none.
+
+    `again` is from a second backward. Its distance from `true` counts as rounding.
+    """
     sums: dict[str, _Sums] = defaultdict(_Sums)
     unjudged = {}
     for members in replicas.sets:
         parts = [true[holder] for holder in members if holder in true]
         total = functools.reduce(torch.add, parts) if parts else None
-        noise = sum(again[holder] - true[holder] for holder in members if holder in true)
+        gaps = [again[holder] - true[holder] for holder in members if again and holder in true]
+        noise = functools.reduce(torch.add, gaps) if gaps else None
         for holder in members:
             held, name = replicas.held(holder), holder[1]
             if not held.is_stepped:
@@ -57,9 +62,9 @@ def fit_gradients(
             into = sums[name]
             into.held.append(held)
             into.twins.add(_twins(replicas, members, parts))
-            if total is not None and isinstance(noise, Tensor):
+            if total is not None:
                 into.true += _dot(total, total)
-                into.noise += _dot(noise, noise)
+                into.noise += 0.0 if noise is None else _dot(noise, noise)
                 into.summands += sum(float(part.norm()) for part in parts) ** 2
                 if received is not None:
                     into.received += _dot(received, received)
@@ -83,12 +88,16 @@ def _why_unjudged(held: Held, received: Tensor | None, true: Tensor | None) -> s
         return held.obstacle
     if held.edits.is_rewritten and (held.edits.is_reduced or received is None):
         return "the program rewrites its gradient before it is complete"
-    if any(each is not None and not each.isfinite().all() for each in (received, true)):
+    largest_received, largest_true = _largest(received), _largest(true)
+    if not (math.isfinite(largest_received) and math.isfinite(largest_true)):
         return "its gradient is not finite"
     # A weight that FSDP gathers along with others is in the graph, even if nothing uses it.
-    if (true is None or not true.any()) and received is not None and received.any():
-        return UNSEEN
-    return None
+    return UNSEEN if largest_received and not largest_true else None
+
+
+def _largest(gradient: Tensor | None) -> float:
+    """The largest magnitude in it, or NaN if it has one."""
+    return float(gradient.abs().max()) if gradient is not None and gradient.numel() else 0.0
 
 
 def _twins(replicas: Replicas, members: Sequence[Holder], parts: Sequence[Tensor]) -> int:
@@ -131,5 +140,5 @@ def whole_norms(replicas: Replicas) -> tuple[float, ...]:
     return (
         math.sqrt(sum(_dot(gradient, gradient) for gradient in present)),
         sum(float(gradient.abs().sum(dtype=torch.float32)) for gradient in present),
-        max((float(gradient.abs().max()) for gradient in present), default=0.0),
+        max(map(_largest, present), default=0.0),
     )

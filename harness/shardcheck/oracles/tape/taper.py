@@ -255,7 +255,7 @@ class Taper(Oracle):
             path.unlink(missing_ok=True)
             step.recording.lost = f"it cannot be saved ({error})"
             return
-        self._rank.emit(Taped(point.step, str(path)))
+        self._rank.emit(Taped(point.step, str(path), bool(tape.optimizers)))
         self._saved_steps += 1
         self._saved_bytes += step.recording.nbytes * self._rank.world_size
         wanted = self._steps_beside_reference if self._has_reference else STEPS
