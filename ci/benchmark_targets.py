@@ -8,6 +8,7 @@ It takes about 6 minutes on two cores, which must be otherwise idle.
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -97,9 +98,16 @@ def a_script():
         os.chdir(folder)
         script = Path(shutil.copy(TRAINER, folder))
         launcher = "torch.distributed.run", "--standalone", "--nproc-per-node", 2
-        own = seconds(partial(command, *launcher, script, "--ddp"))
-        cold = seconds(partial(command, "shardcheck", "run", script))
-        second = under_watch(script)
+        # In turns, since a machine's speed drifts.
+        rounds = [
+            (
+                seconds(partial(command, *launcher, script, "--ddp"), repeats=1),
+                seconds(partial(command, "shardcheck", "run", script), repeats=1),
+                under_watch(script),
+            )
+            for _ in range(REPEATS)
+        ]
+        own, cold, second = map(statistics.median, zip(*rounds, strict=True))
         os.chdir(TRAINER.parent)
     yield (
         "a cold `run` of a Trainer script against `torchrun`",

@@ -16,6 +16,8 @@ from shardcheck.report.model import Report
 # Any such file beside a known one counts. It may have failed to import, or be the script's config.
 _SOURCES = (".py", ".yaml", ".yml", ".toml")
 _POLL_MILLISECONDS = 200
+# A save is over after this pause. If it was not, its next write starts another check.
+_QUIET_MILLISECONDS = 20
 
 
 def watch_files(check: Callable[[], Report], words: Iterable[object], outputs: Outputs) -> NoReturn:
@@ -58,6 +60,7 @@ def _await_change(files: Collection[Path], ignored: Collection[Path], since: flo
         *folders,
         watch_filter=matters,
         recursive=False,
+        step=_QUIET_MILLISECONDS,
         rust_timeout=_POLL_MILLISECONDS,
         yield_on_timeout=True,
     )

@@ -8,7 +8,7 @@ register(
         is_framework=True,
         sees_the_cpu=True,
         preload="server",
-        also_imports=("transformers.AutoConfig", "transformers.PreTrainedModel"),
+        also_imports=("shardcheck.hf.pretrained",),
         takes_config=True,
     )
 )

@@ -15,7 +15,7 @@ register(
         is_framework=True,
         sees_the_cpu=True,
         preload="server",
-        also_imports=("transformers.AutoConfig", "transformers.PreTrainedModel"),
+        also_imports=("shardcheck.hf.pretrained",),
         read_at_import=("TRANSFORMERS_",),
         takes_config=True,
         cache_keepers=("transformers.dynamic_module_utils",),

@@ -34,6 +34,8 @@ _BOOT = (
 )
 _ALWAYS_WARM = ("torch", "torch._dynamo")
 _ROOM_NEEDED = 1 << 16
+# For tensors that are too small for torch's own huge pages. glibc reads it as a program starts.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _MOST_REMEMBERED = 2048
 # The packages whose import has initialised the CUDA driver in an earlier server.
 _never_warm: set[str] = set()
@@ -58,9 +60,9 @@ class _Server:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self.log,
-                # With this variable, an import that asks for GPUs leaves the driver alone. Jobs do
-                # not get it: NVML also counts GPUs that do not work.
-                env={**_environment(variables), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+                # With the last variable, an import that asks for GPUs leaves the driver alone. Jobs
+                # do not get it: NVML also counts GPUs that do not work.
+                env=_HUGE_PAGES | _environment(variables) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 # Ctrl-C must reach only the caller, which then ends the job in good order.
                 start_new_session=True,
             )

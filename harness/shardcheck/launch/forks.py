@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import select
 import signal
 import socket
 import time
@@ -35,6 +36,11 @@ class _Fork:
     events: Connection
     output: int
     stack: Path
+
+    def __post_init__(self) -> None:
+        # `Connection.poll` would build a selector for each of a rank's thousands of events.
+        self.waiting = select.poll()
+        self.waiting.register(self.events, select.POLLIN)
 
 
 class Forks:
@@ -107,7 +113,7 @@ class Forks:
         try:
             for _ in range(_BURST if fork.events in ready else 0):
                 yield fork.events.recv()
-                if not fork.events.poll():
+                if not fork.waiting.poll(0):
                     return
         except (EOFError, OSError):
             closed = True

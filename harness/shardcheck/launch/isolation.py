@@ -79,5 +79,5 @@ def answer(function: Callable[[], object], channel: Connection) -> None:
         error = raised
     except Exception as raised:
         error = moved_api(raised) or InternalError(traceback.format_exc())
-    imported = [name for name in imported_libraries() if name not in inherited]
+    imported = imported_libraries(inherited)
     channel.send(Answer(value, error, (*imported, *current_job.imported), current_job.remembered))

@@ -6,8 +6,11 @@ import socket
 import struct
 from typing import Literal
 
+import numpy as np
+
 _HEADER = struct.Struct("!Q")
 _SMALL = 1 << 16
+_BUFFER = 1 << 21
 
 
 class Link:
@@ -15,6 +18,8 @@ class Link:
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
+        # With room for a tiny model's step, the sender need not wait for the receiver.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self.activity: Literal["sending", "receiving"] | None = None
         self.is_open = True
 
@@ -61,9 +66,8 @@ class Link:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        view = memoryview(data)
+    def _read(self, size: int) -> memoryview:
+        data = view = np.empty(size, np.uint8).data  # A bytearray would be filled with zeros first.
         while view:
             if not (count := self._socket.recv_into(view, len(view), socket.MSG_WAITALL)):
                 raise EOFError

@@ -4,7 +4,7 @@ All of it travels over inherited socket pairs: nothing listens, so nothing can c
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -58,10 +58,10 @@ class Answer:
         return self.value
 
 
-def imported_libraries() -> list[str]:
+def imported_libraries(but: Collection[str] = ()) -> list[str]:
     """The modules of this process that are safe to import in the warm server."""
     names = []
-    for name in list(sys.modules):
+    for name in [name for name in list(sys.modules) if name not in but]:
         library = library_of(name)
         if library.preload == "server" and not name.startswith(library.never_preload):
             names.append(name)

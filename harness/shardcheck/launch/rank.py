@@ -131,7 +131,7 @@ class Rank:
         if ending == Ending("finished"):
             groups.announce_finished(self.index)
         flush_output()
-        self.emit(Imported([name for name in imported_libraries() if name not in _inherited]))
+        self.emit(Imported(imported_libraries(_inherited)))
         self.emit(Sources(users_modules(_inherited)))
         self.emit(ending)
         while True:

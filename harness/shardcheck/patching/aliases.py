@@ -28,7 +28,7 @@ def index_aliases() -> None:
     global _last_seen
     if _last_seen == (_last_seen := (os.getpid(), len(sys.modules))):
         return
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")
             if _indexed.get(name) != (mark := (id(module), len(namespace))):

@@ -49,7 +49,7 @@ def folders_of(package: str) -> tuple[str, ...]:
 
 def users_modules(but: Collection[str] = ()) -> list[str]:
     """The files of those that have been imported."""
-    modules = (module for name, module in list(sys.modules.items()) if name not in but)
+    modules = (sys.modules.get(name) for name in list(sys.modules) if name not in but)
     namespaces = (vars(module) for module in modules if type(module) is ModuleType)
     files = (namespace.get("__file__") for namespace in namespaces)
     return [file for file in files if isinstance(file, str) and is_users(file)]

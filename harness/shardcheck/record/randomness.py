@@ -33,7 +33,7 @@ class RandomState:
 
 
 def _torch_random_state() -> tuple[bytes, ...]:
-    with _real_tensors():
+    with _real_tensors(), torch._C.DisableTorchFunction():
         return tuple(generator.get_state().numpy().tobytes() for generator in _generators())
 
 

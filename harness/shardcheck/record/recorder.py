@@ -162,10 +162,11 @@ class Recorder:
             for probe in self._probes:
                 probe.after_step()
             self._compare("update", moved, moved)
-            step = self._step.to_step(self._inventory, self._snapshot, moved, noise)
+            step = self._step.to_step(self._snapshot.changed_buffers(self._inventory), noise)
+            self._snapshot.copy_weights(self._inventory, moved)
         self._step = StepRecord()
-        if not all(oracle.needs_weights for oracle in self._oracles):
-            step = replace(step, moved={}, weights={})
+        if all(oracle.needs_weights for oracle in self._oracles):
+            step = replace(step, moved=moved, weights=self._snapshot.samples(moved))
         self._closed_steps += 1
         for probe in self._probes:
             probe.step = self._closed_steps + 1

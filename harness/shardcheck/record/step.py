@@ -33,13 +33,15 @@ class Snapshot:
         for name in names:
             region = inventory.parameters[name].region
             self._regions[name] = (region.start, region.size)
-        weights = self.copy_weights(inventory, names)
+        self.copy_weights(inventory, names)
         self._first_buffers, self._changed_buffers = _sample_buffers(inventory), None
-        return weights, self._first_buffers
+        return self.samples(names), self._first_buffers
 
-    def copy_weights(self, inventory: Inventory, names: Collection[str]) -> Samples:
+    def copy_weights(self, inventory: Inventory, names: Collection[str]) -> None:
         for name in names:
             self._weights[name] = as_array(comparable(inventory.parameters[name])).copy()
+
+    def samples(self, names: Collection[str]) -> Samples:
         return {name: sample(self._weights[name], self._regions[name]) for name in names}
 
     def distances(self, inventory: Inventory) -> dict[str, float]:
@@ -112,12 +114,10 @@ class StepRecord:
             undivided.append(value * count if is_divided else value)
         return sum(undivided) / count
 
-    def to_step(
-        self, inventory: Inventory, snapshot: Snapshot, moved: dict[str, float], loss_noise: float
-    ) -> Step:
-        """Also advances `snapshot` to the weights after this step."""
+    def to_step(self, changed_buffers: frozenset[str], loss_noise: float) -> Step:
+        """It says nothing of the weights yet."""
         return Step(
-            changed_buffers=snapshot.changed_buffers(inventory),
+            changed_buffers=changed_buffers,
             loss=self.mean_loss(),
             has_scalar_loss=self.has_scalar_loss,
             loss_noise=loss_noise,
@@ -125,8 +125,8 @@ class StepRecord:
             skipped=self.skipped,
             reduced=self.reduced,
             applied=self.applied,
-            moved=moved,
-            weights=snapshot.copy_weights(inventory, inventory.parameters),
+            moved={},
+            weights={},
         )
 
 

@@ -1,6 +1,7 @@
 """Finds the program's copies of its weights by their values, and follows them from step to step."""
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -50,12 +51,12 @@ class _Source(NamedTuple):
 class _Weights:
     """The trainable weights at one moment."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, found: list[Holder]) -> None:
+        self._holders = found
         everything = inventory.parameters
         self._parameters = {n: each for n, each in everything.items() if each.handle.requires_grad}
         weights = (each.weight() for each in everything.values())
         self._storages = {each.untyped_storage().data_ptr() for each in weights if has_values(each)}
-        self._shared: set[int] = set()
         self._values: dict[str, Array] = {}
         self.order = {name: index for index, name in enumerate(everything)}
         self.shapes = {each.shape for each in self._parameters.values()}
@@ -65,9 +66,10 @@ class _Weights:
             for shape, place in _forms_of(parameter):
                 self._by_shape[shape].setdefault(place, []).append(name)
 
-    def leave_out(self, storages: set[int]) -> None:
+    @functools.cached_property
+    def _shared(self) -> set[int]:
         """Entries in these storages count as no copies of their own."""
-        self._shared = storages
+        return _shared_storages(self._holders)
 
     def are_apart_from(self, tensor: Tensor) -> bool:
         """Whether it has values of its own. `state_dict()`, for one, may give the weights' own."""
@@ -161,8 +163,7 @@ class CopyProbe(Probe):
             found = [each for each in holders() if _may_hold_weights(each)]
             covered = set(map(id, self.inventory.paths))
             others = [each for each in found if each.tensors or id(each.owner) not in covered]
-            weights = _Weights(self.inventory)
-            weights.leave_out(_shared_storages(found))
+            weights = _Weights(self.inventory, found)
             for holder in others:
                 # A module may be half built, and a tensor of a kind that cannot be read.
                 with contextlib.suppress(Exception):
