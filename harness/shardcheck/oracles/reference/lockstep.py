@@ -31,11 +31,12 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from shardcheck.data.facts import DrawnBuffers, Note, OutOfStep, Redrawn, Unmirrored
-from shardcheck.data.trace import Comparison, Difference
+from shardcheck.data.trace import Comparison
 from shardcheck.launch.groups import cpu_group, group_for
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.reference import first_weights, tolerance
-from shardcheck.oracles.reference.comparer import Comparer, Measure, from_rank_zero
+from shardcheck.oracles.reference.comparer import Comparer, from_rank_zero
+from shardcheck.oracles.reference.differences import Differences, Measures, Rounding
 from shardcheck.oracles.reference.draws import (
     Draws,
     DrawsByName,
@@ -47,13 +48,10 @@ from shardcheck.oracles.reference.faint_updates import FaintUpdateFinder
 from shardcheck.oracles.reference.inbox import Event, Inbox, Shards
 from shardcheck.oracles.reference.replicas import Replicas
 from shardcheck.oracles.reference.shard_sums import Call, Part, ShardSums, watch_sums
-from shardcheck.record.arrays import Array, as_array, comparable, norm
+from shardcheck.record.arrays import Array, as_array, comparable
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.oracle import ComparisonPoint, Oracle, Precision, coarsest
 from shardcheck.record.randomness import RandomState
-
-Measures = dict[str, Measure]
-Differences = dict[str, Difference]
 
 _BEFORE_THE_MODEL = "a draw before any model has been called"
 
@@ -174,12 +172,8 @@ class Follower(_Side):
         self._has_diverged = False
         # Whether random numbers have been drawn for shards, which sets the runs' RNG states apart.
         self._has_drawn_for_shards = False
-        # The norms of the gradients after the latest backward, before any unscaling or clipping.
-        self._reduced_norms: Mapping[str, float] = {}
-        self._largest_update: dict[str, float] = {}
+        self._rounding = Rounding(replicas)
         self._faint_updates = FaintUpdateFinder(rank.emit)
-        # The `optimizer_noise` of each parameter whose optimizer has any.
-        self._optimizer_noise: dict[torch.Tensor, float] = {}
 
     def before_random_draw(self) -> None:
         # Sharded initialisation consumes other random numbers, which would change the batches.
@@ -208,9 +202,7 @@ class Follower(_Side):
         return False
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if noise := tolerance.optimizer_noise(optimizer):
-            for group in optimizer.param_groups:
-                self._optimizer_noise.update(dict.fromkeys(group["params"], noise))
+        self._rounding.note_optimizer(optimizer)
         # State that was rounded at random in an earlier step goes into this step's update.
         if self._draws.of(optimizer.state):
             self._draws.start()
@@ -265,7 +257,7 @@ class Follower(_Side):
         self, point: ComparisonPoint, shards: Shards, measures: Measures
     ) -> Differences:
         if point.kind == "backward":
-            self._reduced_norms = point.norms
+            self._rounding.reduced_norms = point.norms
             self._draws.ignore_earlier_arrays()
             self._sums.gradient_norm = math.hypot(*point.norms.values())
             owners = (self._replicas.by_name[name].unit for name in point.norms)
@@ -273,7 +265,8 @@ class Follower(_Side):
         parameters = point.inventory.parameters
         drawn = self._take_draws({name: parameters[name].handle.grad for name in measures})
         point, measures = self._with_one_version(shards, point, measures)
-        differences = self._gradient_differences(point, measures, shards.reduced_in)
+        ranks = self._comparer.topology.data_parallel_size
+        differences = self._rounding.in_gradients(point, measures, shards.reduced_in, ranks)
         differences = self._excusing_draws(point, differences, drawn)
         for name, measure in measures.items():
             # FSDP1 gives an unused parameter a gradient of zeros where autograd leaves None. The
@@ -293,23 +286,9 @@ class Follower(_Side):
         parameters = point.inventory.parameters
         drawn = self._take_draws({name: parameters[name].handle for name in measures})
         point, measures = self._with_one_version(shards, point, measures)
-        differences = {}
-        for name, measure in measures.items():
-            update = point.norms[name]
-            # Momentum carries the errors of large updates into small ones.
-            largest = self._largest_update[name] = max(update, self._largest_update.get(name, 0))
-            if measure.is_identical:
-                continue
-            weight = comparable(parameters[name])
-            size = norm(as_array(weight))
-            if measure.is_finite or math.isfinite(size):
-                noise = self._optimizer_noise.get(parameters[name].handle, 0.0)
-                allowed = tolerance.update_tolerance(size, largest, weight.dtype, noise)
-                arithmetic = tolerance.update_tolerance(0.0, largest, weight.dtype, noise)
-                allowed = min(allowed, measure.explained_by(arithmetic))
-                differences[name] = measure.difference(size, allowed, update)
+        differences = self._rounding.in_updates(point, measures)
         differences = self._excusing_draws(point, differences, drawn)
-        self._faint_updates.after_update(point, self._reduced_norms)
+        self._faint_updates.after_update(point, self._rounding.reduced_norms)
         noisy = [name for name, difference in differences.items() if difference.is_noise]
         self._adopt_weights(shards, point, noisy)
         if self._has_drawn_for_shards and shards.random_state:
@@ -406,49 +385,6 @@ class Follower(_Side):
             dist.broadcast(whole.view(-1).view(torch.uint8), src=0, group=cpu_group())
             tensor.data.copy_(whole)
         return self._measure(shards, point, names) or {}
-
-    def _gradient_differences(
-        self, point: ComparisonPoint, measures: Measures, reduced_in: torch.dtype
-    ) -> Differences:
-        unequal = {}
-        for name, measure in measures.items():
-            # Overflow in both runs is left to the loss scaler, or to the `finite` check.
-            either_is_finite = measure.is_finite or math.isfinite(point.norms.get(name, 0.0))
-            if either_is_finite and not measure.is_identical:
-                unequal[name] = measure
-        scales = self._gradient_scales(point) if unequal else {}
-        largest = max((scale.numel for scale in scales.values()), default=0)
-        clipping = tolerance.clipping_noise(largest) if point.kind == "step" else 0.0
-        ranks = self._comparer.topology.data_parallel_size
-        differences = {}
-        for name, measure in unequal.items():
-            replica, scale = self._replicas.by_name[name], scales[name]
-            compute = coarsest(replica.compute_dtype, point.precision.autocast)
-            reduce = coarsest(replica.reduce_dtype, reduced_in)
-            allowed = tolerance.gradient_tolerance(scale, ranks, compute, reduce)
-            allowed += clipping * scale.norm
-            differences[name] = measure.difference(scale.norm, allowed, scale.norm)
-        return differences
-
-    def _gradient_scales(self, point: ComparisonPoint) -> dict[str, tolerance.GradientScale]:
-        parameters = point.inventory.parameters
-        numels = {name: math.prod(parameters[name].shape) or 1 for name in point.names}
-        norms = {name: point.norms.get(name, 0.0) for name in numels}
-        finite = {name: value for name, value in norms.items() if math.isfinite(value)}
-        model = math.hypot(*finite.values()) / math.sqrt(sum(numels.values()))
-        by_module: dict[str, float] = {}
-        for name, value in finite.items():
-            module = name.rpartition(".")[0]
-            by_module[module] = max(by_module.get(module, 0.0), value / math.sqrt(numels[name]))
-        scales = {}
-        for name, numel in numels.items():
-            # The program may have unscaled or clipped since backward, so scale the summands alike.
-            summands = 0.0
-            if reduced := self._reduced_norms.get(name):
-                summands = self._replicas.by_name[name].summands * norms[name] / reduced
-            neighbours = by_module.get(name.rpartition(".")[0], 0.0)
-            scales[name] = tolerance.GradientScale(numel, norms[name], summands, neighbours, model)
-        return scales
 
     def _adopt_weights(self, shards: Shards, point: ComparisonPoint, names: Iterable[str]) -> None:
         parameters = point.inventory.parameters
