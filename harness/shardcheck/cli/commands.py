@@ -241,9 +241,9 @@ _PAGE_HEAD = """\
 # Causes
 
 A finding names a cause when a rule fits what was recorded. When none fits, `cause` is null and the
-finding gives [the first wrong value](reports.md#the-first-wrong-value) and no fix.
-`shardcheck explain CAUSE` prints one entry of this page, and `shardcheck explain --markdown` the
-page itself."""
+finding gives [the first wrong value](reports.md#the-first-wrong-value), and a fix only if one was
+tried and passed. `shardcheck explain CAUSE` prints one entry of this page, and
+`shardcheck explain --markdown` the page itself."""
 
 
 @click.command()

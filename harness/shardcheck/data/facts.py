@@ -293,9 +293,6 @@ class Note:
 class Shrunk:
     """`--shrink` gave the script a tiny model or config, which its other code may not fit."""
 
-    what: str
-    """The name that was loaded, or the class that was built."""
-
 
 @dataclass(frozen=True)
 class FirstSamples:

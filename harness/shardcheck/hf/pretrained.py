@@ -73,7 +73,7 @@ def shrink_pretrained(shrinker: Shrinker) -> None:
                 fix = "correct a size with --shrink-set NAME=VALUE, or use a small model."
                 shrinker.refuse(BadInput(error.cause, fix))
             shrinker.widths |= _output_widths(config, shrunk[key])
-            shrinker.shrunk(config.name_or_path or type(config).__name__)
+            shrinker.shrunk()
         after = vars(shrunk[key])
         real_sizes[config.name_or_path, type(config)] = {
             name: value for name, value in vars(config).items() if after.get(name, value) != value

@@ -55,7 +55,7 @@ def job_length(step: int, passes_per_step: int, since: Collection[Line]) -> JobL
     loops = [each for each in around if not isinstance(each.node, ast.If)]
     limits = [limit for loop in loops for limit in _step_limits(loop, step)]
     sources = [_source(e.node.iter, e.frame) for e in loops if isinstance(e.node, ast.For)]
-    known = [length for length in map(_length, sources) if length is not None]
+    known = [length for length in map(length_of, sources) if length is not None]
     # A second collection is one of phases or data sets, whose rounds need not be alike.
     is_regular = sum(not isinstance(source, range) for source in sources) <= 1
     has_exit = any(isinstance(node, _EXITS) for loop in loops for node in ast.walk(loop.node))
@@ -91,7 +91,7 @@ def _source(node: ast.expr, frame: FrameType) -> Any:
     return _value(node, frame)
 
 
-def _length(source: Any) -> int | None:
+def length_of(source: Any) -> int | None:
     try:
         return len(source)
     except Exception:  # A loader's `__len__` may raise anything.

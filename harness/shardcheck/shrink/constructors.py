@@ -39,9 +39,8 @@ def shrink_constructors(shrinker: Shrinker) -> None:
         changes: Changes = {}
         call.update(shrinker.tiny_arguments(module, call.arguments(), is_outermost, changes))
         if changes:
-            name = type(module).__name__
-            shrinker.shrunk(name)
-            shrinker.note(f"--shrink built {name} with {_listed(changes)}.")
+            shrinker.shrunk()
+            shrinker.note(f"--shrink built {type(module).__name__} with {_listed(changes)}.")
         is_tiny = changes or any(map(shrinker.has_edited, call.arguments().values()))
         if is_tiny or isinstance(module, tuple(shrinker.module_classes)):
             with shrinker.paused():

@@ -74,9 +74,9 @@ class Shrinker:
         finally:
             self.is_paused = was_paused
 
-    def shrunk(self, what: str) -> None:
+    def shrunk(self) -> None:
         self._has_shrunk = True
-        self._emit(Shrunk(what))
+        self._emit(Shrunk())
 
     def replaced(self, name: str, model: nn.Module, size: int, build: Callable[[], Any]) -> None:
         """`model` is random, and stands for the pretrained one that `build` gives the shape of."""

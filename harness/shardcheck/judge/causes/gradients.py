@@ -35,7 +35,7 @@ _SUM_OVER_PARTS = (
     "pipeline. Ranks clip too little, and unequally.",
     evidence="Gradients are right after backward. Each rank then multiplies all of its own by one "
     "factor, which is larger than the reference's or differs between ranks. If the clip has yet to "
-    "bite: the ranks give torch different norms, or clip unequally once the loss is magnified.",
+    "act: the ranks give torch different norms, or clip unequally once the loss is magnified.",
     fix="use the wrapper's own model.clip_grad_norm_(max_norm).",
 )
 def local_clip(evidence: Evidence) -> Iterator[Diagnosis]:

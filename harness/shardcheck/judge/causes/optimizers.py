@@ -149,7 +149,7 @@ def shards_added(evidence: Evidence) -> Iterator[Diagnosis]:
 @cause(
     "replicas-counted",
     mistake="Under HSDP or tensor parallelism, a gradient's norm is summed over all ranks, which "
-    "counts each replica again. Clipping then bites too early. A warning, as it may be meant.",
+    "counts each replica again. Clipping then begins too early. A warning, as it may be meant.",
     evidence="A sum over the ranks is a whole multiple of the gradient's squared norm, or the true "
     "norm after clipping is not the same in each step.",
     fix="sum over the mesh's shard dimension only, or divide by the number of replicas.",

@@ -154,7 +154,7 @@ def _summed_replicas(replayed: Replayed) -> Passage | None:
 @cause(
     "averaged-experts",
     mistake="The ranks hold different experts, and their gradients are averaged all the same, as "
-    "by DDP. Each rank's experts are then copies of the others', for good. A warning.",
+    "by DDP. Each rank's experts are then lasting copies of the others'. A warning.",
     evidence="Parameters between the two halves of an all-to-all exchange are equal, and get equal "
     "gradients, on the ranks of that exchange.",
     fix="keep the experts out of DDP and of the all-reduce, and divide their gradients by the "

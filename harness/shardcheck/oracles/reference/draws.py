@@ -29,7 +29,6 @@ from shardcheck.data.finding import Location
 from shardcheck.fake_cuda.devices import patch_factory
 from shardcheck.launch.groups import cpu_group
 from shardcheck.launch.rank import Rank
-from shardcheck.oracles.tape.operators import inner_tensors
 from shardcheck.patching import Function, caller, patch
 from shardcheck.patching.user_code import (
     innermost_user_line,
@@ -41,6 +40,7 @@ from shardcheck.patching.user_code import (
 from shardcheck.record.arrays import as_array, digest
 from shardcheck.record.autograd import in_backward
 from shardcheck.record.modes import put_lowest
+from shardcheck.record.operators import inner_tensors
 from shardcheck.record.trees import tensors_in
 
 _FUNCTIONS = (

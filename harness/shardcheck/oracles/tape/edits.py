@@ -14,8 +14,8 @@ from torch import Tensor
 
 from shardcheck.oracles.tape.graph import Edits
 from shardcheck.oracles.tape.memory import Memory, extent, storage_id
-from shardcheck.oracles.tape.operators import Args, Kwargs, is_differentiable, tensors_of
 from shardcheck.patching.user_code import current_user_line, is_called_from
+from shardcheck.record.operators import Args, Kwargs, is_differentiable, tensors_of
 from shardcheck.record.oracle import coarsest
 
 # Operators after which a gradient is still the same gradient, or a sum of such.

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardcheck.oracles.tape.graph import Copy, Exchange, Value
-from shardcheck.oracles.tape.operators import inner_tensors, is_differentiable, is_strided
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.record.autograd import in_function_forward
+from shardcheck.record.operators import inner_tensors, is_differentiable, is_strided
 
 _PARALLEL_CODE = ("torch.distributed", "torch.nn.parallel")
 

@@ -19,12 +19,12 @@ from shardcheck.oracles.tape.flow import is_custom
 from shardcheck.oracles.tape.graph import Backward, Custom, Leaf, Value
 from shardcheck.oracles.tape.memory import storage_id
 from shardcheck.oracles.tape.mode import TapeMode
-from shardcheck.oracles.tape.operators import is_wrapper, tensors_of
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.parallel.parameters import local_part
 from shardcheck.patching import Function, caller, override, patch, patched
 from shardcheck.patching.user_code import module_of
 from shardcheck.record.modes import put_lowest
+from shardcheck.record.operators import is_wrapper, tensors_of
 
 _ATTRIBUTE = "_shardcheck_call"
 

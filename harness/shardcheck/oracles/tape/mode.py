@@ -26,7 +26,10 @@ from shardcheck.oracles.tape.graph import (
     View,
 )
 from shardcheck.oracles.tape.memory import storage_id
-from shardcheck.oracles.tape.operators import (
+from shardcheck.oracles.tape.recording import Recording
+from shardcheck.oracles.tape.reductions import reduction_of
+from shardcheck.patching.user_code import current_user_line, user_lines
+from shardcheck.record.operators import (
     Args,
     Kwargs,
     by_name,
@@ -40,9 +43,6 @@ from shardcheck.oracles.tape.operators import (
     tensors_of,
     written_by,
 )
-from shardcheck.oracles.tape.recording import Recording
-from shardcheck.oracles.tape.reductions import reduction_of
-from shardcheck.patching.user_code import current_user_line, user_lines
 
 
 class TapeMode(TorchDispatchMode):

@@ -28,7 +28,7 @@ from shardcheck.oracles.tape.graph import (
     View,
     first_line,
 )
-from shardcheck.oracles.tape.operators import by_name, generator_of, tensors_of, written_by
+from shardcheck.record.operators import by_name, generator_of, tensors_of, written_by
 
 _Output = tuple[Node, int]
 

@@ -11,10 +11,10 @@ from shardcheck.oracles.tape import holdings
 from shardcheck.oracles.tape.edits import GradientEdits
 from shardcheck.oracles.tape.graph import Edits, Held, Leaf, Loss, OptimizerCall, View
 from shardcheck.oracles.tape.mode import TapeMode
-from shardcheck.oracles.tape.operators import inner_tensors
 from shardcheck.parallel.parameters import LocalParameter
 from shardcheck.record.autograd import in_backward
 from shardcheck.record.inventory import Inventory
+from shardcheck.record.operators import inner_tensors
 
 
 class OpenStep:

@@ -21,7 +21,6 @@ from shardcheck.oracles.tape import holdings
 from shardcheck.oracles.tape.functions import watch_custom_gradients
 from shardcheck.oracles.tape.graph import Held, StepTape
 from shardcheck.oracles.tape.mode import TapeMode
-from shardcheck.oracles.tape.operators import tensors_of
 from shardcheck.oracles.tape.recording import Recording
 from shardcheck.oracles.tape.step import OpenStep
 from shardcheck.parallel.fsdp import Fsdp2Unit
@@ -30,6 +29,7 @@ from shardcheck.patching.user_code import is_called_from
 from shardcheck.record.autograd import in_backward, is_split_backward
 from shardcheck.record.inventory import Inventory
 from shardcheck.record.modes import put_lowest
+from shardcheck.record.operators import tensors_of
 from shardcheck.record.oracle import ComparisonPoint, Oracle
 from shardcheck.record.randomness import random_digest
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardcheck.oracles.tape.graph import Input, Operator
-from shardcheck.oracles.tape.operators import by_name
+from shardcheck.record.operators import by_name
 
 _MEAN = 1  # `Reduction::Mean` in ATen.
 # Autograd's nodes whose output is linear in each input, by the start of their names.

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from shardcheck.data.trail import Shard, Sketch
 from shardcheck.oracles.reference.tolerance import kernel_noise
-from shardcheck.oracles.tape.operators import inner_tensors
 from shardcheck.parallel.parameters import LocalParameter
 from shardcheck.record.arrays import Array, as_array
+from shardcheck.record.operators import inner_tensors
 from shardcheck.record.tensors import has_values
 
 # A prime, so that the rows of a matrix do not all fall into the same few sums.

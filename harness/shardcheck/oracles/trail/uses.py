@@ -15,7 +15,12 @@ from shardcheck.data.finding import Location
 from shardcheck.data.trail import Role, Use, WholeMeetsShard
 from shardcheck.launch.rank import Rank
 from shardcheck.oracles.tape.memory import Memory
-from shardcheck.oracles.tape.operators import (
+from shardcheck.oracles.trail.sketches import is_freed
+from shardcheck.patching import override
+from shardcheck.patching.user_code import current_user_line, module_of, stack
+from shardcheck.record.autograd import in_backward
+from shardcheck.record.inventory import Inventory
+from shardcheck.record.operators import (
     Args,
     Kwargs,
     inner_tensors,
@@ -23,11 +28,6 @@ from shardcheck.oracles.tape.operators import (
     tensors_of,
     written_by,
 )
-from shardcheck.oracles.trail.sketches import is_freed
-from shardcheck.patching import override
-from shardcheck.patching.user_code import current_user_line, module_of, stack
-from shardcheck.record.autograd import in_backward
-from shardcheck.record.inventory import Inventory
 
 # Code that only passes an operator on, for whoever has called it.
 _PLUMBING = (

@@ -20,9 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
 from shardcheck.launch.groups import join_default_group
-from shardcheck.oracles.tape.operators import tensors_of
 from shardcheck.patching import Function, override, patch
 from shardcheck.plan.fake.shapes import OpCall
+from shardcheck.record.operators import tensors_of
 
 _ELEMENTWISE = re.compile(r"_foreach_(add|addcdiv|addcmul|div|lerp|maximum|mul|neg|sqrt|sub)_?")
 

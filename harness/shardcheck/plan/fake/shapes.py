@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from shardcheck.oracles.tape.operators import tensors_of
+from shardcheck.record.operators import tensors_of
 
 Operator = Any
 """An `OpOverload`, such as `aten.add.Tensor`."""

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardcheck.oracles.tape.operators import tensors_of
 from shardcheck.patching import override
 from shardcheck.plan.fake import shapes
 from shardcheck.plan.fake.distributed import on_local_shards, run_without_data, unsharded_side
 from shardcheck.plan.fake.shapes import OpCall, Operator, OutputMeta, aten, traits_of
 from shardcheck.plan.fake.storage import Storages, Values
+from shardcheck.record.operators import tensors_of
 
 _FLOAT_LIMIT = 2**18
 """The bytes of the largest floating-point tensor that is computed, outside `computing_up_to`."""

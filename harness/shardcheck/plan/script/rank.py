@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import os
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -132,13 +131,14 @@ class _ScriptRank(FakeRank):
         place = _QuietDeviceMap(torch.device("cpu"), note)
         group = DefaultGroup(on_join=lambda: None, on_nccl=place.use)
         group.hide_until_joined()
+        reading, editing, saving = overlay.for_native_code()
         in_script.apply(
             ScriptRank(
                 has_gpu=False,
                 has_nccl=False,
-                for_reading=_on_paths(lambda path: overlay.view.find(path).source),
-                for_editing=_on_paths(overlay.for_editing),
-                for_saving=_on_paths(overlay.for_saving),
+                for_reading=reading,
+                for_editing=editing,
+                for_saving=saving,
                 joining_group=group.joining,
                 note=note,
                 after_step=lambda: "go on",
@@ -327,7 +327,3 @@ def _described(shape: tuple[int, ...]) -> str:
         f"The peak is that of the script's first steps{largest}. "
         "A longer batch, an evaluation, a save or another model later on can take more."
     )
-
-
-def _on_paths(locate: Function) -> Function:
-    return lambda value: locate(value) if isinstance(value, str | os.PathLike) else value

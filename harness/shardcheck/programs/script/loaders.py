@@ -15,6 +15,7 @@ from shardcheck.data.progress import RanDry
 from shardcheck.patching import Function, patch
 from shardcheck.patching.user_code import OUR_FOLDER, current_user_line, runs_users_code, stack
 from shardcheck.record.loading.loop import trains_on_every_batch
+from shardcheck.record.loops import length_of
 from shardcheck.record.recorder import Recorder
 
 # These count from the last compared step, and lie within the watchdog's budget.
@@ -84,7 +85,7 @@ class DryLoaders:
         consumer = _frames_to_the_consumer()[-1]
         is_whole = runs_users_code(consumer)
         is_whole = is_whole and trains_on_every_batch(consumer.f_code, consumer.f_lineno)
-        rank.emit(RanDry(current_user_line(), _length(iterator), is_training, is_whole))
+        rank.emit(RanDry(current_user_line(), length_of(iterator), is_training, is_whole))
         raise StopIteration
 
     def _is_due(self, iterator: Any, is_training: bool, elapsed: float) -> bool | None:
@@ -103,13 +104,6 @@ class DryLoaders:
             return self._cut_epochs > 0 or elapsed + for_the_rest > _TRAIN_UNTIL
         is_long = time.monotonic() - self._passes[iterator].started_at > _SECONDS_FOR_EVALUATION
         return self._has_cut_an_evaluation or is_long or elapsed > _EVALUATE_UNTIL
-
-
-def _length(iterator: Any) -> int | None:
-    try:
-        return len(iterator)
-    except TypeError:  # That of an iterable dataset has none.
-        return None
 
 
 def _passes_batches_on(frame: FrameType) -> bool:

@@ -1,12 +1,11 @@
 """Turns a rank into the process that a script expects, and runs the script in it."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
@@ -132,8 +131,7 @@ def _adapt_to_rank(script: RunningScript, note: _AddNote, on_join: Function) -> 
     on_nccl = functools.partial(note, "The script's NCCL was mapped to gloo.")
     group = DefaultGroup(on_join, on_nccl if has_gpu else place.use)
     group.hide_until_joined()
-    reading = _on_paths(lambda path: overlay.view.find(path).source)
-    editing, saving = _on_paths(overlay.for_editing), _on_paths(overlay.for_saving)
+    reading, editing, saving = overlay.for_native_code()
 
     def after_step() -> Request:
         if (request := recorder.stop_policy.request()) != "go on":
@@ -158,8 +156,3 @@ def _adapt_to_rank(script: RunningScript, note: _AddNote, on_join: Function) -> 
     else:
         pretend_gpu(rank, place)
         fork_all_children()
-
-
-def _on_paths(locate: Callable[[Any], str]) -> Function:
-    """Applies `locate` only to paths: native code also takes buffers and open files."""
-    return lambda value: locate(value) if isinstance(value, str | os.PathLike) else value

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from shardcheck.patching import Function
 from shardcheck.programs.script.files.view import (
     AnyPath,
     Node,
@@ -60,6 +61,15 @@ class Overlay:
             if exclusive and node.mode:
                 raise os_error(errno.EEXIST, path)
             return posix.open(self._writable(node, keep=not flags & os.O_TRUNC), flags, mode)
+
+    def for_native_code(self) -> list[Function]:
+        """Converters for reading, editing and saving. They pass buffers and open files through."""
+
+        def on_paths(locate: Function) -> Function:
+            return lambda value: locate(value) if isinstance(value, str | os.PathLike) else value
+
+        reading = on_paths(lambda path: self.view.find(path).source)
+        return [reading, on_paths(self.for_editing), on_paths(self.for_saving)]
 
     def for_editing(self, path: AnyPath, dir_fd: int | None = None, follow: bool = True) -> str:
         """The path at which to edit the file at `path`. The file there has the same contents."""
