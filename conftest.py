@@ -3,6 +3,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
+# pytester forgets the modules that a test imports, and jobs could then no longer be pickled.
+import shardcheck.launch.client  # noqa: F401
 from fixtures.versions import has
 from shardcheck.cli.main import execute
 
