@@ -256,7 +256,8 @@ def clips_by_another_norm(evidence: Evidence) -> Iterator[Diagnosis]:
             f"After the clip{at(location)} it is {listed(f'{each:.4g}' for each in euclidean)} in "
             f"step{'s' if len(steps) > 1 else ''} {listed(each.step for each in steps)}.",
             severity="warning",
-            fix="count each gradient once: divide its square by the number of its replicas.",
+            fix="count each element once: sum the squares over a gradient's shards, do not average "
+            "them, and leave its replicas out.",
             step=first.step,
             location=location,
         )
