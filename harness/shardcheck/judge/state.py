@@ -16,6 +16,9 @@ from shardcheck.judge.uncompared import redrawn_at
 
 # Two draws of this many elements from one distribution have norms well within a factor of 2.
 _ENOUGH_FOR_STATISTICS = 64
+# The ratio of the norms of two normal draws of n elements has a deviation of 1 / sqrt(n). The
+# margin, and the floor, are for sparse weights and heavy tails.
+_DEVIATIONS, _NARROWEST_FACTOR = 16, 1.25
 
 
 def state_differs(evidence: Evidence) -> Iterator[Symptom]:
@@ -52,8 +55,11 @@ def unfilled(evidence: Evidence) -> list[Unfilled]:
 
 def _has_a_like_norm(difference: Difference, numel: int) -> bool:
     """Whether the two tensors could come from one distribution, going by their norms."""
+    if numel < _ENOUGH_FOR_STATISTICS:
+        return True
     norm = math.hypot(difference.ratio * difference.size, difference.residual)
-    return numel < _ENOUGH_FOR_STATISTICS or difference.size / 2 <= norm <= difference.size * 2
+    factor = min(2, max(_NARROWEST_FACTOR, 1 + _DEVIATIONS / math.sqrt(numel)))
+    return difference.size / factor <= norm <= difference.size * factor
 
 
 def copy_differs(evidence: Evidence) -> Symptom | None:

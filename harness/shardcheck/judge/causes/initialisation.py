@@ -84,7 +84,7 @@ def replica_init(evidence: Evidence) -> Iterator[Diagnosis]:
     mistake="Weights are loaded on one rank only, and never broadcast. FSDP cuts each rank's shard "
     "from that rank's own copy, so the model is part checkpoint and part random.",
     evidence="The ranks' whole copies of a weight differ, and one rank has written to its copy "
-    "more often than another.",
+    "more often than another, or has replaced the numbers that it drew.",
     fix="load on every rank, or broadcast: sync_module_states=True in FSDP1, and in FSDP2 "
     "set_model_state_dict with broadcast_from_rank0=True.",
 )

@@ -37,7 +37,7 @@ from shardcheck.patching.user_code import (
     module_of,
     stack,
 )
-from shardcheck.record.arrays import as_array, digest
+from shardcheck.record.arrays import Array, as_array, digest
 from shardcheck.record.autograd import in_backward
 from shardcheck.record.modes import put_lowest
 from shardcheck.record.operators import inner_tensors
@@ -52,6 +52,7 @@ _METHODS = (
     *("multinomial", "normal_", "random_", "uniform_"),
 )
 _MOST_GENERATORS = 8
+_ELEMENTS_IN_A_DIGEST = 4096
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"})
 
 Lines = tuple[tuple[str, int], ...]
@@ -186,7 +187,7 @@ class Draws(TorchDispatchMode):
         if self.is_wanted and not is_ours and self._is_between_passes():
             with self._rank.own_code():
                 if self._numpy.has_drawn():
-                    draw = Draw(_user_lines(), "numpy", (), _digest(tensor))
+                    draw = Draw(_user_lines(), "numpy", (), _digest_of_source(args[0]))
                     self._write(tensor, frozenset([draw]), overwrites=True)
                     self.start()
         return tensor
@@ -289,6 +290,13 @@ def _plain_tensors(tree: object) -> Iterator[Tensor]:
 def _digest(result: object) -> int:
     tensors = (each for each in _plain_tensors(result) if not (each.is_meta or is_fake(each)))
     return sum(digest(as_array(tensor)) for tensor in tensors)
+
+
+def _digest_of_source(array: Array) -> int:
+    """Each run takes another slice of one fixed array, and that is no other draw."""
+    while type(array.base) is np.ndarray:
+        array = array.base
+    return digest(array.flat[:: array.size // _ELEMENTS_IN_A_DIGEST + 1])
 
 
 def _span(tensor: Tensor) -> _Span:

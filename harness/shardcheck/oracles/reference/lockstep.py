@@ -46,6 +46,7 @@ from shardcheck.oracles.reference.draws import (
 )
 from shardcheck.oracles.reference.faint_updates import FaintUpdateFinder
 from shardcheck.oracles.reference.inbox import Event, Inbox, Shards
+from shardcheck.oracles.reference.partial_loads import PartialLoadFinder
 from shardcheck.oracles.reference.replicas import Replicas
 from shardcheck.oracles.reference.shard_sums import Call, Part, ShardSums, watch_sums
 from shardcheck.record.arrays import Array, as_array, comparable
@@ -167,7 +168,7 @@ class Follower(_Side):
         self._inbox, self._replicas = Inbox(self._link), replicas
         self._comparer = Comparer()
         self._sums = ShardSums(rank.emit, self._is_sharded)
-        first_weights.count_truncated_draws_alike()
+        self._partial_loads = PartialLoadFinder(rank)
         self._is_following = True
         self._has_diverged = False
         # Whether random numbers have been drawn for shards, which sets the runs' RNG states apart.
@@ -232,7 +233,7 @@ class Follower(_Side):
         inventory = point.inventory
         differences = first_weights.weight_differences(inventory, measures)
         matched = [n for n in measures if n not in differences and self._comparer.is_sharded(n)]
-        first_weights.report_uneven_writes(inventory, matched, self._emit)
+        self._partial_loads.report(inventory, matched)
         theirs, ours = of_all_ranks(shards.draws), of_all_ranks(self._first_draws(point))
         redrawn = [n for n in ours if n in theirs and explain_a_difference(ours[n], theirs[n])]
         if redrawn:
