@@ -11,6 +11,8 @@ from shardcheck.judge.endings import culprit, in_one_line
 from shardcheck.judge.evidence import Evidence
 from shardcheck.judge.phrases import at
 
+_OUT_OF_TIME = "The script was still running{} when its time to end was up."
+
 
 def settled(evidence: Evidence) -> Evidence:
     """The runs count as finished, unless FSDP made the script hang or crash as it wound down."""
@@ -20,9 +22,16 @@ def settled(evidence: Evidence) -> Evidence:
             return evidence
         is_crash = found[1].kind != "timeout"
         fsdp = fsdp.as_finished(Unfinished(reason, found[1].traceback if is_crash else ""))
+    elif fsdp.has_wound_down and not fsdp.finished and _ran_out_of_time(reference):
+        # The FSDP ranks were waiting for the reference, so the watchdog has blamed none of them.
+        fsdp = fsdp.as_finished(Unfinished(_OUT_OF_TIME.format("")))
     if reference.has_wound_down:
         reference = reference.as_finished()
     return replace(evidence, leader=fsdp, reference=reference)
+
+
+def _ran_out_of_time(run: Trace) -> bool:
+    return run.has_wound_down and any(ending.kind == "timeout" for ending in run.endings)
 
 
 def _why_not_fsdps_fault(evidence: Evidence, rank: int, ending: Ending) -> str | None:
@@ -30,7 +39,7 @@ def _why_not_fsdps_fault(evidence: Evidence, rank: int, ending: Ending) -> str |
     if ending.kind == "timeout" and evidence.divergence:
         return "The script was not run to its end, since the compared steps differ."
     if ending.kind == "timeout":
-        return f"The script was still running{at(ending.location)} when its time to end was up."
+        return _OUT_OF_TIME.format(at(ending.location))
     if ending.kind == "bug":
         return f"shardcheck could not follow the script to its end: {ending.error}"
     if ending.kind == "lost":

@@ -10,7 +10,6 @@ import numpy as np
 
 _HEADER = struct.Struct("!Q")
 _SMALL = 1 << 16
-_BUFFER = 1 << 21
 
 
 class Link:
@@ -18,8 +17,6 @@ class Link:
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
-        # With room for a tiny model's step, the sender need not wait for the receiver.
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self.activity: Literal["sending", "receiving"] | None = None
         self.is_open = True
 
