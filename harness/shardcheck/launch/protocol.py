@@ -61,7 +61,9 @@ class Answer:
 def imported_libraries(but: Collection[str] = ()) -> list[str]:
     """The modules of this process that are safe to import in the warm server."""
     names = []
-    for name in [name for name in list(sys.modules) if name not in but]:
+    for name in list(sys.modules):
+        if name in but:
+            continue
         library = library_of(name)
         if library.preload == "server" and not name.startswith(library.never_preload):
             names.append(name)
